@@ -1,0 +1,219 @@
+//! The ways in which servers say "wait" and "stop". `docs/dialects.md` lists them for users.
+//!
+//! Header names and phrases are in lower case. Codes match in any case.
+
+use std::time::Duration;
+
+use self::{
+    Meaning::{Fault, Hopeless, OutOfQuota, RateLimit, RefillingQuota},
+    Sign::{Code, Exhausted, Header, Hint, Phrase, QuotaId},
+};
+
+/// Headers that give the wait in milliseconds.
+pub(super) const MILLISECOND_HINTS: &[&str] =
+    &["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
+
+/// Headers whose `true` or `false` outranks the status.
+pub(super) const SHOULD_RETRY: &[&str] = &["x-should-retry", "stripe-should-retry"];
+
+/// Headers whose `true` marks the stored answer to an earlier request with the same key.
+pub(super) const REPLAYED: &[&str] = &["idempotent-replayed"];
+
+/// Headers that carry an error code.
+pub(super) const CODE_HEADERS: &[&str] = &["x-amzn-errortype", "x-amzn-query-error"];
+
+/// JSON members that carry an error code.
+pub(super) const CODE_MEMBERS: &[&str] = &[
+    "code",
+    "Code",
+    "type",
+    "__type",
+    "status",
+    "reason",
+    "error_code",
+    "error",
+];
+
+/// JSON members that carry a message.
+pub(super) const MESSAGE_MEMBERS: &[&str] = &["message", "Message", "error"];
+
+/// JSON members that are part of the error. Others may echo the request, and are not read.
+pub(super) const NESTING_MEMBERS: &[&str] = &["error", "Error", "errors", "details", "violations"];
+
+/// Phrases that a wait follows in the message of a rate limit.
+pub(super) const WAIT_PHRASES: &[&str] = &["try again in ", "retry in ", "retry after "];
+
+/// The names of what remains and of when it resets, in each draft of the IETF `RateLimit` field:
+/// 07, then 08 to 11, then 12.
+pub(super) const RATELIMIT_KEYS: &[(&str, &str)] =
+    &[("remaining", "reset"), ("r", "t"), ("a", "w")];
+
+/// Headers that describe a limit. A `*` stands for any text, the same in all names of a row.
+pub(super) struct Counter {
+    pub(super) remaining: &'static str,
+    /// The first of these that can be read counts.
+    pub(super) resets: &'static [&'static str],
+}
+
+pub(super) const COUNTERS: &[Counter] = &[
+    // IETF drafts up to 06.
+    Counter {
+        remaining: "ratelimit-remaining",
+        resets: &["ratelimit-reset"],
+    },
+    // GitHub, Discord and many more.
+    Counter {
+        remaining: "x-ratelimit-remaining",
+        resets: &["x-ratelimit-reset-after", "x-ratelimit-reset"],
+    },
+    Counter {
+        remaining: "x-rate-limit-remaining",
+        resets: &["x-rate-limit-reset"],
+    },
+    // OpenAI, and the APIs modelled on it.
+    Counter {
+        remaining: "x-ratelimit-remaining-*",
+        resets: &["x-ratelimit-reset-*"],
+    },
+    Counter {
+        remaining: "anthropic-ratelimit-*-remaining",
+        resets: &["anthropic-ratelimit-*-reset"],
+    },
+];
+
+/// Something that a response may show.
+pub(super) enum Sign {
+    /// One of these error codes.
+    Code(&'static [&'static str]),
+    /// A message with one of these phrases, which ends where a word does.
+    Phrase(&'static [&'static str]),
+    /// A violated Google quota whose ID contains one of these.
+    QuotaId(&'static [&'static str]),
+    /// This header, whatever its value.
+    Header(&'static str),
+    /// A header that states a wait.
+    Hint,
+    /// Rate-limit fields that say that nothing remains.
+    Exhausted,
+}
+
+/// What a response means, where its status alone would mislead.
+#[derive(Clone, Copy)]
+pub(super) enum Meaning {
+    /// Refused without effect, because the caller is too fast.
+    RateLimit,
+    OutOfQuota,
+    /// A rate limit if the wait is known and fits the time left, and otherwise out of quota.
+    RefillingQuota,
+    /// No wait will let this request through.
+    Hopeless,
+    /// A fault that may pass, and may have had an effect.
+    Fault,
+}
+
+/// A response with one of the `statuses` and all of the `signs` has the `meaning`.
+pub(super) struct Rule {
+    pub(super) statuses: &'static [u16],
+    pub(super) signs: &'static [Sign],
+    pub(super) meaning: Meaning,
+    /// The wait, if the response gives none.
+    pub(super) wait: Option<Duration>,
+}
+
+const fn rule(statuses: &'static [u16], signs: &'static [Sign], meaning: Meaning) -> Rule {
+    Rule {
+        statuses,
+        signs,
+        meaning,
+        wait: None,
+    }
+}
+
+impl Rule {
+    const fn waiting(mut self, seconds: u64) -> Self {
+        self.wait = Some(Duration::from_secs(seconds));
+        self
+    }
+}
+
+const BILLING_CODES: &[&str] = &[
+    // OpenAI.
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    // Anthropic.
+    "enforced_spend_limit_reached",
+];
+
+const AWS_THROTTLING_CODES: &[&str] = &[
+    "BandwidthLimitExceeded",
+    "EC2ThrottledException",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "TransactionInProgressException",
+];
+
+/// The first rule that matches counts, so those that stop a call come first.
+///
+/// No rule lists 500, 502 or 504: a server may pass on another's refusal after work of its own.
+pub(super) const RULES: &[Rule] = &[
+    rule(&[400, 402, 403, 429], &[Code(BILLING_CODES)], OutOfQuota),
+    // OpenAI: this one request is larger than the whole limit.
+    rule(
+        &[413, 429],
+        &[
+            Phrase(&["request too large"]),
+            Code(&["rate_limit_exceeded"]),
+        ],
+        Hopeless,
+    ),
+    // Gemini: a daily quota comes back all at once, however short the delay that is sent with it.
+    rule(&[429], &[QuotaId(&["perday", "daily"])], OutOfQuota),
+    rule(
+        &[429],
+        &[Code(&["RESOURCE_EXHAUSTED"]), Phrase(&["limit: 0"])],
+        OutOfQuota,
+    ),
+    // Google's older APIs.
+    rule(&[403, 429], &[Code(&["dailyLimitExceeded"])], OutOfQuota),
+    rule(
+        &[403],
+        &[Code(&["rateLimitExceeded", "userRateLimitExceeded"])],
+        RateLimit,
+    ),
+    // OpenAI: only the message tells a daily limit from one by the minute.
+    rule(
+        &[429],
+        &[Phrase(&["per day (rpd)", "per day (tpd)"])],
+        RefillingQuota,
+    ),
+    rule(
+        &[400, 403, 503, 509],
+        &[Code(AWS_THROTTLING_CODES)],
+        RateLimit,
+    ),
+    // AWS: the request arrived too slowly.
+    rule(
+        &[400],
+        &[Code(&["RequestTimeout", "RequestTimeoutException"])],
+        Fault,
+    ),
+    // GitHub asks for a minute.
+    rule(&[403, 429], &[Phrase(&["secondary rate limit"])], RateLimit).waiting(60),
+    // Envoy shed the request, but one of its own earlier tries may have reached the origin.
+    rule(&[503], &[Header("x-envoy-overloaded")], Fault).waiting(4),
+    rule(&[403, 503], &[Header("x-envoy-ratelimited")], RateLimit),
+    rule(&[403, 413], &[Hint], RateLimit),
+    rule(&[403], &[Exhausted], RateLimit),
+];

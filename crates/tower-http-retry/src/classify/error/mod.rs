@@ -1,0 +1,224 @@
+//! Classifies an error by the types in its chain of sources.
+
+#[cfg(feature = "reqwest")]
+pub(super) mod reqwest;
+
+use std::{error::Error, io, iter};
+
+use super::{Class, Finding};
+
+type Link<'a> = &'a (dyn Error + 'static);
+type Verdict = (Cause, Finding);
+
+/// A chain may loop, and no real one is this long.
+const MAX_DEPTH: usize = 64;
+
+/// How connectors word a bad URL, for which they have no public type.
+const BAD_URL: &[&str] = &[
+    "invalid url",
+    "unsupported scheme",
+    "missing scheme",
+    "invalid dns name",
+];
+
+/// Where an attempt failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// No connection was made.
+    Connect,
+    Timeout,
+    /// A connection or stream broke.
+    Transport,
+    /// The caller's own request body failed.
+    RequestBody,
+    /// A layer beneath shed the request.
+    Overloaded,
+    Other,
+}
+
+const UNKNOWN: Verdict = (Cause::Other, Finding::perhaps_processed(Class::Permanent));
+const TIMED_OUT: Verdict = (Cause::Timeout, Finding::perhaps_processed(Class::Transient));
+const BROKEN: Verdict = (
+    Cause::Transport,
+    Finding::perhaps_processed(Class::Transient),
+);
+const UNSENDABLE: Verdict = (Cause::Other, Finding::unprocessed(Class::Permanent));
+const BODY_FAILED: Verdict = (
+    Cause::RequestBody,
+    Finding::perhaps_processed(Class::Permanent),
+);
+
+/// Says what the error of an inner service, or of a response body, shows about its attempt.
+///
+/// A body's error cannot be told from others by type, so `processed` means nothing for one: the
+/// response has already shown that the request arrived.
+pub(crate) fn error(error: &(dyn Error + 'static)) -> (Cause, Finding) {
+    // The outermost link that decides wins, since what lies beneath may be about another request.
+    chain(error).find_map(decide).unwrap_or(UNKNOWN)
+}
+
+/// `error` and its sources, with those that `source` skips.
+fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
+    iter::successors(Some(error), |&link| {
+        if let Some(io) = link.downcast_ref::<io::Error>() {
+            io.get_ref().map(|inner| inner as Link<'_>)
+        } else if let Some(h2) = link.downcast_ref::<h2::Error>() {
+            h2.get_io().map(|inner| inner as Link<'_>)
+        } else {
+            link.source()
+        }
+    })
+    .take(MAX_DEPTH)
+}
+
+/// The verdict of `link`, if its type gives one.
+fn decide(link: Link<'_>) -> Option<Verdict> {
+    #[cfg(feature = "reqwest")]
+    if let Some(verdict) = reqwest::decide(link) {
+        return Some(verdict);
+    }
+    tower_error(link).or_else(|| transport_error(link))
+}
+
+fn tower_error(link: Link<'_>) -> Option<Verdict> {
+    if link.is::<tower::buffer::error::ServiceError>() {
+        // The buffer never recovers, however passing its source looks.
+        Some(UNSENDABLE)
+    } else if link.is::<tower::buffer::error::Closed>() {
+        // The worker may have died inside the inner `call`.
+        Some(UNKNOWN)
+    } else if link.is::<tower::load_shed::error::Overloaded>() {
+        Some((Cause::Overloaded, Finding::unprocessed(Class::Permanent)))
+    } else {
+        None
+    }
+}
+
+fn transport_error(link: Link<'_>) -> Option<Verdict> {
+    #[cfg(feature = "tonic")]
+    if link.is::<tonic::ConnectError>() {
+        return Some(connect_error(link));
+    }
+    if let Some(client) = link.downcast_ref::<hyper_util::client::legacy::Error>() {
+        client_error(client)
+    } else if let Some(hyper) = link.downcast_ref() {
+        Some(hyper_error(hyper))
+    } else if let Some(h2) = link.downcast_ref() {
+        Some(h2_error(h2))
+    } else if is_timeout(link) {
+        Some(TIMED_OUT)
+    } else {
+        io_error(link.downcast_ref()?)
+    }
+}
+
+fn is_timeout(link: Link<'_>) -> bool {
+    #[cfg(feature = "tonic")]
+    if link.is::<tonic::TimeoutExpired>() {
+        return true;
+    }
+    link.is::<tower::timeout::error::Elapsed>()
+        || link.is::<tokio::time::error::Elapsed>()
+        || link.downcast_ref().is_some_and(hyper::Error::is_timeout)
+        || io_kind(link) == Some(io::ErrorKind::TimedOut)
+}
+
+fn io_kind(link: Link<'_>) -> Option<io::ErrorKind> {
+    link.downcast_ref().map(io::Error::kind)
+}
+
+fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
+    if error.is_connect() {
+        Some(connect_error(error))
+    } else if error.source().is_some() {
+        None
+    } else if error.to_string().contains("(User") {
+        // The client rejected the URI, method or version. It has no public test for that.
+        Some(UNSENDABLE)
+    } else {
+        Some(BROKEN)
+    }
+}
+
+fn connect_error(error: Link<'_>) -> Verdict {
+    let class = if chain(error).any(bars_connecting) {
+        Class::Permanent
+    } else {
+        Class::Transient
+    };
+    (Cause::Connect, Finding::unprocessed(class))
+}
+
+/// Whether this cause of a failed connect would be the same on the next attempt.
+fn bars_connecting(link: Link<'_>) -> bool {
+    let text = link.to_string().to_ascii_lowercase();
+    // rustls reports a failed handshake as `InvalidData`. Other TLS libraries leave only text, in
+    // which a whole word cannot be part of a host name.
+    matches!(
+        io_kind(link),
+        Some(io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput)
+    ) || text
+        .split([' ', ':', ','])
+        .any(|word| word.trim_end_matches('.') == "certificate")
+        || BAD_URL.iter().any(|phrase| text.contains(phrase))
+        || tower_error(link).is_some()
+}
+
+fn hyper_error(error: &hyper::Error) -> Verdict {
+    if error.is_user() {
+        // Beneath lies the body's own error, which may be that of another connection.
+        BODY_FAILED
+    } else if error.is_parse() {
+        (
+            Cause::Transport,
+            Finding::perhaps_processed(Class::Permanent),
+        )
+    } else if let Some(h2) = error.source().and_then(|source| source.downcast_ref()) {
+        h2_error(h2)
+    } else {
+        connection_error(error)
+    }
+}
+
+fn h2_error(error: &h2::Error) -> Verdict {
+    let reset_with = |reason| error.is_reset() && error.reason() == Some(reason);
+    if error.is_remote() && (error.is_go_away() || reset_with(h2::Reason::REFUSED_STREAM)) {
+        (Cause::Transport, Finding::unprocessed(Class::Transient))
+    } else if reset_with(h2::Reason::HTTP_1_1_REQUIRED) {
+        (
+            Cause::Transport,
+            Finding::perhaps_processed(Class::Permanent),
+        )
+    } else if error.is_reset() && !error.is_remote() && !error.is_library() {
+        // hyper resets the stream when the request body fails, and drops the body's error.
+        BODY_FAILED
+    } else {
+        connection_error(error)
+    }
+}
+
+/// A failure on a connection that was made, so nothing beneath it can prove "unsent".
+fn connection_error(error: Link<'_>) -> Verdict {
+    if chain(error).any(is_timeout) {
+        TIMED_OUT
+    } else {
+        BROKEN
+    }
+}
+
+fn io_error(error: &io::Error) -> Option<Verdict> {
+    use io::ErrorKind as Kind;
+    match error.kind() {
+        // Only `connect` fails so. A host can become unreachable at any time.
+        Kind::ConnectionRefused => Some((Cause::Connect, Finding::unprocessed(Class::Transient))),
+        Kind::ConnectionReset
+        | Kind::ConnectionAborted
+        | Kind::BrokenPipe
+        | Kind::NotConnected
+        | Kind::UnexpectedEof
+        | Kind::HostUnreachable
+        | Kind::NetworkUnreachable
+        | Kind::NetworkDown => Some(BROKEN),
+        _ => None,
+    }
+}
