@@ -58,6 +58,7 @@ pub(crate) async fn serve(
 
     let fault = loop {
         if ignored.is_some() && streams.is_empty() {
+            wire.settle(|cx| connection.poll_closed(cx)).await;
             break Fault::Close;
         }
         tokio::select! {
@@ -98,9 +99,6 @@ pub(crate) async fn serve(
             }
         }
     };
-    if fault == Fault::Close {
-        wire.settle(|cx| connection.poll_closed(cx)).await;
-    }
     drop(connection);
     wire.hang_up(fault).await
 }
