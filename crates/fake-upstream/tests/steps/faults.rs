@@ -180,3 +180,17 @@ async fn go_away_finishes_earlier_streams_and_ignores_later_ones() {
     assert_eq!(rig.upstream.ledger().arrivals().len(), 2);
     assert_eq!(rig.effects(), 1);
 }
+
+/// hyper shows only the close, so it takes a bare h2 client to see that the GOAWAY came first.
+#[tokio::test]
+async fn go_away_after_processing_reaches_the_client() {
+    let rig = Rig::new(Protocol::Http2, Step::ok().lose_response_in_go_away());
+    let socket = tokio::net::TcpStream::connect(rig.upstream.addr()).await;
+    let (mut client, connection) = h2::client::handshake(socket.unwrap()).await.unwrap();
+    tokio::spawn(connection);
+    let request = rig.request("POST").body(()).unwrap();
+    let (response, _) = client.send_request(request, true).unwrap();
+    assert!(promptly(response).await.unwrap_err().is_io());
+    let error = client.ready().await.unwrap_err();
+    assert_eq!(shape(&error), Shape::RemoteGoAway);
+}

@@ -34,7 +34,6 @@ async fn refusal_after_an_answer(protocol: Protocol) {
     let refusal = Step::refuse_connections(Duration::MAX);
     let rig = Rig::new(protocol, [Step::status(503), refusal, Step::status(201)]);
     assert_eq!(rig.get().await.unwrap().status(), 503);
-    rig.upstream.wait_until(|l| l.open_connections() == 0).await;
     assert_refused(&rig).await;
     rig.upstream.accept_connections();
     assert_eq!(rig.get().await.unwrap().status(), 201);
