@@ -1,0 +1,49 @@
+//! Reads the key from a request's headers.
+
+use std::borrow::Cow;
+
+use http::{HeaderMap, HeaderName};
+
+use crate::problem::Problem;
+
+const MAX_CHARS: usize = 255;
+
+/// The key, or `None` if the request has no such header.
+pub(crate) fn find<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> Result<Option<Cow<'a, [u8]>>, Problem> {
+    let mut values = headers.get_all(name).iter();
+    match (values.next(), values.next()) {
+        (None, _) => Ok(None),
+        (Some(value), None) => parse(value.as_bytes()).map(Some),
+        (Some(_), Some(_)) => Err(Problem::KeyRepeated),
+    }
+}
+
+/// Takes the IETF draft's quoted string and Stripe's bare form as the same key.
+pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
+    let value = value.trim_ascii();
+    let key = if value.starts_with(b"\"") {
+        Cow::Owned(unquote(value).ok_or(Problem::KeyMalformed)?)
+    } else if value.iter().copied().all(may_be_bare) {
+        Cow::Borrowed(value)
+    } else {
+        return Err(Problem::KeyMalformed);
+    };
+    match key.len() {
+        0 => Err(Problem::KeyMalformed),
+        1..=MAX_CHARS => Ok(key),
+        _ => Err(Problem::KeyTooLong),
+    }
+}
+
+/// A comma is how a proxy joins two headers, and a stray quote is a quoted key gone wrong.
+fn may_be_bare(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~') && !matches!(byte, b',' | b'"')
+}
+
+fn unquote(value: &[u8]) -> Option<Vec<u8>> {
+    let item: sfv::Item = sfv::Parser::new(value).parse().ok()?;
+    Some(item.bare_item.as_string()?.as_str().into())
+}

@@ -1,0 +1,197 @@
+//! The service: passes a request through, or reads it and hands it to a task of its own.
+
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+use std::{fmt, future, mem};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::request::Parts;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tokio::sync::oneshot;
+use tower::Service;
+use tracing::Instrument;
+
+use crate::body::{self, Body, Cut};
+use crate::layer::IdempotencyLayer;
+use crate::problem::Problem;
+use crate::run::{Answer, Run};
+use crate::store::{Claim, Digest, Store};
+use crate::{digest, rules};
+
+/// The service that [`IdempotencyLayer`] makes.
+///
+/// The inner service gets a `Request<`[`Body<B>`]`>`. Its error type is kept: the layer's own
+/// refusals are responses.
+pub struct Idempotency<S, St> {
+    inner: S,
+    layer: IdempotencyLayer<St>,
+}
+
+impl<S, St> Idempotency<S, St> {
+    pub(crate) fn new(inner: S, layer: IdempotencyLayer<St>) -> Self {
+        Self { inner, layer }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, mutably.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Unwraps the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
+impl<S, St, ReqBody, ResBody> Service<Request<ReqBody>> for Idempotency<S, St>
+where
+    S: Service<Request<Body<ReqBody>>, Response = Response<ResBody>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Send,
+    St: Store,
+    ReqBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+    ResBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+{
+    type Response = Response<Body<ResBody>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        let admitted = rules::admit(request.method(), request.headers(), &self.layer.settings);
+        let Some(key) = admitted.transpose() else {
+            let future = self.inner.call(request.map(Body::untouched));
+            return ResponseFuture {
+                state: State::Passed { future },
+            };
+        };
+        let key = key.map(|key| digest::of(&key));
+
+        // The ready instance goes with the request, so that a refusal frees what it reserved.
+        let clone = self.inner.clone();
+        let inner = mem::replace(&mut self.inner, clone);
+        let (head, body) = request.into_parts();
+        let future: BoxFuture<'static, _> = match key
+            .and_then(|key| Ok((self.layer.scope(&head)?, key)))
+        {
+            Ok((scope, key)) => Box::pin(keyed(self.layer.clone(), inner, scope, key, head, body)),
+            Err(problem) => Box::pin(future::ready(Ok(problem.into_response()))),
+        };
+        ResponseFuture {
+            state: State::Keyed { future },
+        }
+    }
+}
+
+async fn keyed<S, St, ReqBody, ResBody>(
+    layer: IdempotencyLayer<St>,
+    mut inner: S,
+    scope: Option<Digest>,
+    key: Digest,
+    head: Parts,
+    body: ReqBody,
+) -> Answer<ResBody, S::Error>
+where
+    S: Service<Request<Body<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
+    S::Future: Send,
+    S::Error: Send,
+    St: Store,
+    ReqBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+    ResBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+{
+    let settings = &layer.settings;
+    let (limit, time) = (settings.max_request_bytes, settings.body_timeout);
+    let content = match body::read(pin!(body), limit, time).await {
+        (content, None) => content,
+        (_, Some(Cut::TooLarge)) => return Ok(Problem::BodyTooLarge.into_response()),
+        (_, Some(Cut::TooSlow)) => return Ok(Problem::BodyTimeout.into_response()),
+        (_, Some(Cut::Failed(_))) => return Ok(Problem::BodyUnreadable.into_response()),
+    };
+    let claim = Claim {
+        id: digest::record_id(scope.as_ref(), &key),
+        scope,
+        fingerprint: digest::fingerprint(&head, &content.data),
+        token: rand::random(),
+        replaces: None,
+        lease: settings.lease.min(settings.max_lease),
+        retention: settings.retention,
+    };
+
+    // From the claim on nothing may depend on this future, which a disconnect drops.
+    let (reply, answer) = oneshot::channel();
+    let tasks = layer.shared.tasks.clone();
+    let handler = move |head| inner.call(Request::from_parts(head, Body::complete(content)));
+    let run = Run::new(layer, claim).drive(head, handler, reply);
+    tasks.spawn(run.in_current_span());
+
+    // No answer means that the runtime is shutting down, or that the store panicked.
+    let lost = |_| Ok(Problem::OutcomeUnknown.into_response());
+    answer.await.unwrap_or_else(lost)
+}
+
+impl<S: Clone, St> Clone for Idempotency<S, St> {
+    fn clone(&self) -> Self {
+        Self::new(self.inner.clone(), self.layer.clone())
+    }
+}
+
+impl<S: fmt::Debug, St> fmt::Debug for Idempotency<S, St> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Idempotency")
+            .field("inner", &self.inner)
+            .field("layer", &self.layer)
+            .finish()
+    }
+}
+
+pin_project! {
+    /// The response future of [`Idempotency`]: `F` is the inner service's, and `T` the output.
+    ///
+    /// Dropping it does not stop a keyed request whose body has been read.
+    pub struct ResponseFuture<F, T> {
+        #[pin]
+        state: State<F, T>,
+    }
+}
+
+pin_project! {
+    #[project = StateProj]
+    enum State<F, T> {
+        Passed { #[pin] future: F },
+        // Boxed so that requests without a key do not carry this much larger future.
+        Keyed { future: BoxFuture<'static, T> },
+    }
+}
+
+impl<F, B, E> Future for ResponseFuture<F, Result<Response<Body<B>>, E>>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: http_body::Body,
+{
+    type Output = Result<Response<Body<B>>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().state.project() {
+            StateProj::Passed { future } => future
+                .poll(cx)
+                .map_ok(|response| response.map(Body::untouched)),
+            StateProj::Keyed { future } => future.as_mut().poll(cx),
+        }
+    }
+}
+
+impl<F, T> fmt::Debug for ResponseFuture<F, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,222 @@
+//! The checks that every store must pass.
+//!
+//! ```
+//! use tower_http_idempotency::{MemoryStore, store::conformance};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() {
+//! conformance::run(&MemoryStore::default()).await;
+//! # }
+//! ```
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::{Claim, Claimed, Record, State, Store};
+
+/// A time that no check outlasts, and one that each can wait out. Checks rely only on the short
+/// one being over, so a slow machine cannot fail them.
+const LONG: Duration = Duration::from_secs(600);
+const SHORT: Duration = Duration::from_millis(200);
+
+/// Checks `store` against the contract of [`Store`], in a few seconds.
+///
+/// It uses random IDs, so the store need not be empty. What it leaves expires within 20 minutes.
+///
+/// # Panics
+///
+/// On the first check that fails, and on any error from the store.
+pub async fn run<St: Store>(store: &St) {
+    for scope in [None, Some(rand::random())] {
+        let fresh = || Claim {
+            id: rand::random(),
+            scope,
+            fingerprint: rand::random(),
+            token: rand::random(),
+            replaces: None,
+            lease: LONG,
+            retention: LONG,
+        };
+        one_of_many_claims_wins(store, fresh()).await;
+        a_release_frees_the_key(store, fresh()).await;
+        only_the_owner_writes(store, fresh()).await;
+        an_outcome_expires(store, fresh()).await;
+        for length in [0, 1, 256, 1 << 20] {
+            an_outcome_is_kept_whole_and_final(store, fresh(), length).await;
+        }
+        // A transaction that lapses is rolled back, and leaves no record to check.
+        if !St::TRANSACTIONAL {
+            a_lapsed_owner_may_go_on(store, fresh()).await;
+            one_takeover_wins_and_fences(store, fresh()).await;
+            only_a_lapsed_record_is_taken_over(store, fresh()).await;
+            a_record_outlasts_its_lease(store, fresh()).await;
+        }
+    }
+}
+
+async fn one_of_many_claims_wins(store: &impl Store, claim: Claim) {
+    let winner = race(store, &claim).await;
+    expect(store, &winner, State::Running).await;
+    store.release(&winner).await.expect("release");
+}
+
+async fn a_release_frees_the_key(store: &impl Store, claim: Claim) {
+    store.release(&claim).await.expect("release of no record");
+    win(store, &claim).await;
+    store.release(&claim).await.expect("release");
+    assert!(!renew(store, &claim, LONG).await, "renewed after release");
+    assert!(!complete(store, &claim).await, "completed after release");
+
+    let next = rival(&claim);
+    win(store, &next).await;
+    store.release(&next).await.expect("release");
+}
+
+async fn only_the_owner_writes(store: &impl Store, claim: Claim) {
+    win(store, &claim).await;
+    expect_fenced(store, &rival(&claim)).await;
+    expect(store, &claim, State::Running).await;
+    assert!(renew(store, &claim, LONG).await, "the owner cannot renew");
+    assert!(complete(store, &claim).await, "the owner cannot complete");
+}
+
+async fn an_outcome_expires(store: &impl Store, mut claim: Claim) {
+    claim.retention = SHORT;
+    win(store, &claim).await;
+    assert!(complete(store, &claim).await, "the owner cannot complete");
+    sleep(SHORT * 2).await;
+
+    let mut next = rival(&claim);
+    next.fingerprint = rand::random();
+    win(store, &next).await;
+    expect(store, &next, State::Running).await;
+    store.release(&next).await.expect("release");
+}
+
+async fn an_outcome_is_kept_whole_and_final(store: &impl Store, claim: Claim, length: usize) {
+    let outcome: Bytes = (0..=u8::MAX).cycle().take(length).collect();
+    win(store, &claim).await;
+    let stored = store.complete(&claim, outcome.clone()).await;
+    assert!(stored.expect("complete"), "the owner cannot complete");
+    expect_fenced(store, &claim).await;
+    expect(store, &claim, State::Completed(outcome)).await;
+}
+
+async fn a_lapsed_owner_may_go_on(store: &impl Store, mut claim: Claim) {
+    claim.lease = SHORT;
+    win(store, &claim).await;
+    sleep(SHORT * 2).await;
+    expect(store, &claim, State::Lapsed).await;
+    assert!(renew(store, &claim, LONG).await, "no renewal after a lapse");
+    expect(store, &claim, State::Running).await;
+    lapse(store, &claim).await;
+    assert!(complete(store, &claim).await, "no outcome after a lapse");
+}
+
+async fn one_takeover_wins_and_fences(store: &impl Store, claim: Claim) {
+    win(store, &claim).await;
+    lapse(store, &claim).await;
+    let winner = race(store, &takeover(&claim)).await;
+    expect_fenced(store, &claim).await;
+    expect(store, &winner, State::Running).await;
+}
+
+async fn only_a_lapsed_record_is_taken_over(store: &impl Store, claim: Claim) {
+    win(store, &claim).await;
+    let running = takeover(&claim);
+    assert!(!wins(store, &running).await, "took over a running record");
+    lapse(store, &claim).await;
+    let stale = takeover(&rival(&claim));
+    assert!(!wins(store, &stale).await, "took over with the wrong token");
+    assert!(complete(store, &claim).await, "no outcome after a lapse");
+    let late = takeover(&claim);
+    assert!(!wins(store, &late).await, "took over a completed record");
+}
+
+async fn a_record_outlasts_its_lease(store: &impl Store, mut claim: Claim) {
+    claim.retention = SHORT;
+    win(store, &claim).await;
+    sleep(SHORT * 2).await;
+    assert!(renew(store, &claim, LONG).await, "expired under its lease");
+    sleep(SHORT * 2).await;
+    assert!(renew(store, &claim, SHORT).await, "expired after a renewal");
+    sleep(SHORT * 3).await;
+    assert!(!complete(store, &claim).await, "completed after expiry");
+    win(store, &rival(&claim)).await;
+}
+
+fn rival(claim: &Claim) -> Claim {
+    Claim {
+        token: rand::random(),
+        ..claim.clone()
+    }
+}
+
+fn takeover(owner: &Claim) -> Claim {
+    Claim {
+        replaces: Some(owner.token),
+        ..rival(owner)
+    }
+}
+
+/// Makes `claim` many times at once, under other tokens, and returns the only winner.
+async fn race(store: &impl Store, claim: &Claim) -> Claim {
+    let entrants = (0..32).map(async |_| {
+        let entrant = rival(claim);
+        wins(store, &entrant).await.then_some(entrant)
+    });
+    let mut winners: Vec<_> = join_all(entrants).await.into_iter().flatten().collect();
+    assert_eq!(winners.len(), 1, "exactly one racing claim must win");
+    winners.remove(0)
+}
+
+async fn wins(store: &impl Store, claim: &Claim) -> bool {
+    matches!(store.claim(claim).await.expect("claim"), Claimed::Won)
+}
+
+async fn win(store: &impl Store, claim: &Claim) {
+    assert!(wins(store, claim).await, "a free key was not won");
+}
+
+async fn renew(store: &impl Store, claim: &Claim, lease: Duration) -> bool {
+    store.renew(claim, lease).await.expect("renew")
+}
+
+async fn complete(store: &impl Store, claim: &Claim) -> bool {
+    let outcome = Bytes::from_static(b"outcome");
+    store.complete(claim, outcome).await.expect("complete")
+}
+
+async fn lapse(store: &impl Store, claim: &Claim) {
+    assert!(renew(store, claim, Duration::ZERO).await, "no zero lease");
+    expect(store, claim, State::Lapsed).await;
+}
+
+/// Tries every write. The caller then checks that the record is unchanged.
+async fn expect_fenced(store: &impl Store, claim: &Claim) {
+    assert!(!renew(store, claim, SHORT).await, "a fenced renewal passed");
+    assert!(!complete(store, claim).await, "a fenced outcome passed");
+    store.release(claim).await.expect("release");
+}
+
+/// Checks that a new claim, for another request, meets the record of `owner` in this state.
+async fn expect<St: Store>(store: &St, owner: &Claim, state: State) {
+    let probe = Claim {
+        fingerprint: rand::random(),
+        replaces: None,
+        ..rival(owner)
+    };
+    let expected = Record {
+        fingerprint: owner.fingerprint,
+        token: owner.token,
+        state,
+    };
+    match store.claim(&probe).await.expect("claim") {
+        Claimed::Held(record) => assert_eq!(record, expected, "wrong fingerprint, token or state"),
+        Claimed::Contended if St::TRANSACTIONAL && expected.state == State::Running => {}
+        other => panic!("expected {expected:?}, got {other:?}"),
+    }
+}
