@@ -18,11 +18,8 @@ const LEAST_TIMESTAMP: Duration = Duration::from_secs(1_000_000_000);
 /// The wait that `Retry-After` or one of its kin states.
 pub(super) fn stated(headers: &HeaderMap, clock: SystemTime) -> Option<Duration> {
     let now = server_time(headers, clock);
-    // A date has commas of its own, so each line is tried whole as well as in pieces.
-    let coarse = values(headers, "retry-after")
-        .chain(items(headers, "retry-after"))
-        .filter_map(|text| time::duration(text, SECOND).or_else(|| until(text, now)))
-        .max();
+    let read = |text: &str| time::duration(text, SECOND).or_else(|| until(text, now));
+    let coarse = read_all(headers, "retry-after", read).into_iter().max();
     let fine = MILLISECOND_HINTS
         .iter()
         .flat_map(|name| items(headers, name))
@@ -33,6 +30,19 @@ pub(super) fn stated(headers: &HeaderMap, clock: SystemTime) -> Option<Duration>
         (Some(fine), Some(coarse)) if coarse.saturating_sub(fine) < SECOND => Some(fine),
         _ => fine.max(coarse),
     }
+}
+
+/// Each value that `read` finds in the `name` headers, in order.
+fn read_all<T>(headers: &HeaderMap, name: &str, read: impl Fn(&str) -> Option<T>) -> Vec<T> {
+    let mut found = Vec::new();
+    for line in values(headers, name) {
+        // Commas join values, but a date has some of its own.
+        match read(line) {
+            Some(value) => found.push(value),
+            None => found.extend(line.split(',').filter_map(&read)),
+        }
+    }
+    found
 }
 
 /// The wait, if the rate-limit fields of any response say that nothing remains.
@@ -60,7 +70,13 @@ impl Limits {
             COUNTERS
                 .iter()
                 .for_each(|counter| limits.add_counter(counter, headers, now));
-            values(headers, "ratelimit").for_each(|line| limits.add_structured(line, now));
+            let lines: Vec<_> = values(headers, "ratelimit").collect();
+            // One malformed line need not spoil the others.
+            if !limits.add_structured(&lines.join(","), now) {
+                for line in lines {
+                    limits.add_structured(line, now);
+                }
+            }
         }
         limits
     }
@@ -77,27 +93,40 @@ impl Limits {
     }
 
     fn add_counter(&mut self, counter: &Counter, headers: &HeaderMap, now: SystemTime) {
-        let reset = |wild: &str| {
-            counter.resets.iter().find_map(|name| {
-                let name = name.replace('*', wild);
-                let texts = values(headers, &name).chain(items(headers, &name));
-                texts.filter_map(|text| reset_wait(text, now)).max()
-            })
+        let resets = |wild: &str| {
+            let read = |name: &&str| {
+                read_all(headers, &name.replace('*', wild), |text| {
+                    reset_wait(text, now)
+                })
+            };
+            counter
+                .resets
+                .iter()
+                .map(read)
+                .find(|waits| !waits.is_empty())
+                .unwrap_or_default()
         };
         for name in headers.keys() {
-            if let Some(wild) = wildcard(counter.remaining, name.as_str())
-                && items(headers, name.as_str()).any(is_zero)
-            {
-                self.add(Some(true), reset(wild));
+            let Some(wild) = wildcard(counter.remaining, name.as_str()) else {
+                continue;
+            };
+            let resets = resets(wild);
+            let counts: Vec<_> = items(headers, name.as_str()).collect();
+            let longest = resets.iter().max();
+            // Lists of the same length describe several limits, side by side.
+            let paired = counts.len() == resets.len();
+            for (index, count) in counts.iter().enumerate() {
+                let reset = if paired { resets.get(index) } else { longest };
+                self.add(Some(is_zero(count)), reset.copied());
             }
         }
         if !counter.remaining.contains('*') && !headers.contains_key(counter.remaining) {
-            self.add(None, reset(""));
+            self.add(None, resets("").into_iter().max());
         }
     }
 
-    /// Reads one line of the IETF `RateLimit` field.
-    fn add_structured(&mut self, line: &str, now: SystemTime) {
+    /// Reads the IETF `RateLimit` field, and says whether it was well formed.
+    fn add_structured(&mut self, line: &str, now: SystemTime) -> bool {
         // Structured fields allow neither capitals in keys nor these spaces, but servers send both.
         let line = line.to_ascii_lowercase().replace([' ', '\t'], "");
         let mut add = |get: &dyn Fn(&str) -> Option<String>| {
@@ -112,7 +141,10 @@ impl Limits {
             }
         } else if let Ok(members) = Parser::new(&line).parse::<Dictionary>() {
             add(&|key| number(&item(members.get(key)?)?.bare_item));
+        } else {
+            return false;
         }
+        true
     }
 }
 
@@ -169,8 +201,8 @@ fn until(date: &str, now: SystemTime) -> Option<Duration> {
 /// A server's times are measured on its own clock, so that a wrong local one does no harm.
 fn server_time(headers: &HeaderMap, clock: SystemTime) -> SystemTime {
     // Of several dates, the earliest gives the longest wait.
-    items(headers, "date")
-        .filter_map(|text| time::date(text, clock))
+    read_all(headers, "date", |text| time::date(text, clock))
+        .into_iter()
         .min()
         .unwrap_or(clock)
 }

@@ -6,6 +6,8 @@ mod error;
 mod grpc;
 mod hint;
 mod response;
+#[cfg(test)]
+mod tests;
 mod time;
 
 use std::time::{Duration, SystemTime};
@@ -15,7 +17,7 @@ use http::{HeaderMap, StatusCode};
 #[cfg(feature = "reqwest")]
 pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{
-    error::{Cause, error},
+    error::{Cause, error, is_go_away},
     grpc::grpc_status,
     hint::exhausted_for,
     response::{response, wants_body},

@@ -42,7 +42,6 @@ fn failure(reply: &Reply<'_>) -> Finding {
     let document = Document::read(reply);
     let limits = Limits::read(reply.headers, reply.clock);
     let in_headers = hint::stated(reply.headers, reply.clock);
-    let stated = in_headers.max(document.wait);
 
     let shows = |sign: &Sign| match sign {
         Sign::Code(codes) => codes.iter().any(|code| document.has_code(code)),
@@ -63,6 +62,7 @@ fn failure(reply: &Reply<'_>) -> Finding {
             .or(limits.uncounted_reset),
         _ => limits.reset,
     };
+    let stated = in_headers.max(document.wait);
     let hint = stated.or(implied).or(rule.and_then(|rule| rule.wait));
     let fits = hint.is_some_and(|wait| wait < reply.patience);
 
@@ -74,7 +74,7 @@ fn failure(reply: &Reply<'_>) -> Finding {
         }
         Some(Meaning::Hopeless) => Finding::unprocessed(Class::Permanent),
         Some(Meaning::Fault) => Finding::perhaps_processed(Class::Transient),
-        None => by_status(reply, stated.is_some()),
+        None => by_status(reply, in_headers.is_some()),
     };
     Finding { hint, ..finding }
 }
@@ -112,9 +112,8 @@ fn with_servers_word(mut finding: Finding, reply: &Reply<'_>) -> Finding {
 
     // An idempotency layer stores even these refusals, since the handler may have had an effect
     // before it sent one, and marks them so.
-    let may_be_stored = reply.status.as_u16() == 429
-        || reply.status.is_server_error()
-        || grpc::failed(reply) && finding.class == Class::RateLimited;
+    let may_be_stored = finding.class == Class::RateLimited && reply.grpc
+        || matches!(reply.status.as_u16(), 429 | 500..);
     finding.processed |= replayed || declined && may_be_stored;
 
     if finding.class == Class::OutOfQuota {

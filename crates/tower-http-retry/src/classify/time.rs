@@ -24,6 +24,8 @@ const UNITS: &[(&[&str], Duration)] = &[
 const MONTHS: [&str; 12] = [
     "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec",
 ];
+/// humantime knows no later year, and a wait until this one is as much too long as any.
+const LAST_YEAR: u64 = 9999;
 const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
 /// Zone names, with their hours east of UTC: those of RFC 5322, and UTC's own.
@@ -107,6 +109,10 @@ pub(super) fn date(text: &str, now: SystemTime) -> Option<SystemTime> {
     let (before, rest) = text.split_at(start);
     let after = rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ':' || c == '.');
     let time = &rest[..rest.len() - after.len()];
+    if after.contains(',') {
+        // This is a list, of which a later value may be the longer.
+        return None;
+    }
 
     // asctime alone puts its year last.
     let (late_year, zone): (Vec<_>, Vec<_>) = after
@@ -124,9 +130,13 @@ pub(super) fn date(text: &str, now: SystemTime) -> Option<SystemTime> {
     let local =
         humantime::parse_rfc3339_weak(&format!("{year:04}-{month:02}-{day:02}T{pad}{time}"))
             .ok()?;
-    let seconds = since_epoch(local)
-        .as_secs()
-        .checked_add_signed(leap - zone_offset(zone.first().unwrap_or(&""))?)?;
+    // An offset is surer than a name beside it.
+    let zone = zone
+        .iter()
+        .find(|word| word.contains(['+', '-']))
+        .or(zone.first());
+    let shift = leap - zone_offset(zone.unwrap_or(&""))?;
+    let seconds = since_epoch(local).as_secs().checked_add_signed(shift)?;
     UNIX_EPOCH.checked_add(Duration::new(seconds, since_epoch(local).subsec_nanos()))
 }
 
@@ -146,9 +156,9 @@ fn calendar_day<'a>(
         }
     }
     match (month, numbers.as_slice()) {
-        (None, &[year, month, day]) => Some((year, month, day)),
+        (None, &[year, month, day]) => Some((year.min(LAST_YEAR), month, day)),
         (Some(month), &[day, year @ ..100]) => Some((full_year(year, now), month, day)),
-        (Some(month), &[day, year]) => Some((year, month, day)),
+        (Some(month), &[day, year]) => Some((year.min(LAST_YEAR), month, day)),
         _ => None,
     }
 }
@@ -177,7 +187,9 @@ fn zone_offset(zone: &str) -> Option<i64> {
     } else {
         (number / 100, number % 100)
     };
-    Some(hours * 3600 + minutes * 60)
+    (-23..=23)
+        .contains(&hours)
+        .then_some(hours * 3600 + minutes * 60)
 }
 
 /// `time` as a Unix timestamp. Earlier times count as the epoch itself.

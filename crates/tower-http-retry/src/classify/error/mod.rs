@@ -3,7 +3,7 @@
 #[cfg(feature = "reqwest")]
 pub(super) mod reqwest;
 
-use std::{error::Error, io, iter};
+use std::{error::Error, io, iter, sync::Arc};
 
 use super::{Class, Finding};
 
@@ -42,6 +42,11 @@ const BROKEN: Verdict = (
     Cause::Transport,
     Finding::perhaps_processed(Class::Transient),
 );
+const TURNED_AWAY: Verdict = (Cause::Transport, Finding::unprocessed(Class::Transient));
+const INCOMPATIBLE: Verdict = (
+    Cause::Transport,
+    Finding::perhaps_processed(Class::Permanent),
+);
 const UNSENDABLE: Verdict = (Cause::Other, Finding::unprocessed(Class::Permanent));
 const BODY_FAILED: Verdict = (
     Cause::RequestBody,
@@ -51,10 +56,21 @@ const BODY_FAILED: Verdict = (
 /// Says what the error of an inner service, or of a response body, shows about its attempt.
 ///
 /// A body's error cannot be told from others by type, so `processed` means nothing for one: the
-/// response has already shown that the request arrived.
+/// response has already shown that the request arrived. See also [`is_go_away`].
 pub(crate) fn error(error: &(dyn Error + 'static)) -> (Cause, Finding) {
     // The outermost link that decides wins, since what lies beneath may be about another request.
     chain(error).find_map(decide).unwrap_or(UNKNOWN)
+}
+
+/// Whether `error` is the peer's GOAWAY, which proves "unprocessed" only of a request with a body.
+///
+/// hyper checks the connection again after it has queued a request's head. If another thread has
+/// read a GOAWAY in between, hyper fails the request with it, whatever its last stream ID, and the
+/// head still goes out. The body never does. No part of the error tells this from a refusal.
+pub(crate) fn is_go_away(error: &(dyn Error + 'static)) -> bool {
+    chain(error)
+        .filter_map(|link| link.downcast_ref::<h2::Error>())
+        .any(|h2| h2.is_go_away() && h2.is_remote())
 }
 
 /// `error` and its sources, with those that `source` skips.
@@ -62,6 +78,8 @@ fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
     iter::successors(Some(error), |&link| {
         if let Some(io) = link.downcast_ref::<io::Error>() {
             io.get_ref().map(|inner| inner as Link<'_>)
+        } else if let Some(shared) = link.downcast_ref::<Arc<io::Error>>() {
+            Some(shared.as_ref() as Link<'_>)
         } else if let Some(h2) = link.downcast_ref::<h2::Error>() {
             h2.get_io().map(|inner| inner as Link<'_>)
         } else {
@@ -129,14 +147,18 @@ fn io_kind(link: Link<'_>) -> Option<io::ErrorKind> {
 
 fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
     if error.is_connect() {
-        Some(connect_error(error))
-    } else if error.source().is_some() {
-        None
-    } else if error.to_string().contains("(User") {
-        // The client rejected the URI, method or version. It has no public test for that.
+        return Some(connect_error(error));
+    }
+    // The client has no public test for its other kinds, but its text is their name.
+    let kind = error.to_string();
+    if kind.contains("(User") {
+        // It rejected the URI, method or version.
         Some(UNSENDABLE)
+    } else if kind.contains("(Canceled)") {
+        // Unlike hyper's error of that name, this says that the request came back unstarted.
+        Some(TURNED_AWAY)
     } else {
-        Some(BROKEN)
+        None
     }
 }
 
@@ -169,10 +191,7 @@ fn hyper_error(error: &hyper::Error) -> Verdict {
         // Beneath lies the body's own error, which may be that of another connection.
         BODY_FAILED
     } else if error.is_parse() {
-        (
-            Cause::Transport,
-            Finding::perhaps_processed(Class::Permanent),
-        )
+        INCOMPATIBLE
     } else if let Some(h2) = error.source().and_then(|source| source.downcast_ref()) {
         h2_error(h2)
     } else {
@@ -183,12 +202,9 @@ fn hyper_error(error: &hyper::Error) -> Verdict {
 fn h2_error(error: &h2::Error) -> Verdict {
     let reset_with = |reason| error.is_reset() && error.reason() == Some(reason);
     if error.is_remote() && (error.is_go_away() || reset_with(h2::Reason::REFUSED_STREAM)) {
-        (Cause::Transport, Finding::unprocessed(Class::Transient))
+        TURNED_AWAY
     } else if reset_with(h2::Reason::HTTP_1_1_REQUIRED) {
-        (
-            Cause::Transport,
-            Finding::perhaps_processed(Class::Permanent),
-        )
+        INCOMPATIBLE
     } else if error.is_reset() && !error.is_remote() && !error.is_library() {
         // hyper resets the stream when the request body fails, and drops the body's error.
         BODY_FAILED

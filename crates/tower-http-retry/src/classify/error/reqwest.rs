@@ -5,13 +5,18 @@ use std::{error::Error, fmt};
 use super::{Link, TIMED_OUT, UNKNOWN, UNSENDABLE, Verdict, chain, tower_error, transport_error};
 
 /// A reqwest error of a request that followed no redirect, so that it can prove "unsent".
-#[derive(Debug)]
 pub(crate) struct FirstHop(pub(crate) reqwest::Error);
 
 impl fmt::Display for FirstHop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // reqwest's own text holds the URL, query and all.
         f.write_str("the request failed")
+    }
+}
+
+impl fmt::Debug for FirstHop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FirstHop").finish_non_exhaustive()
     }
 }
 

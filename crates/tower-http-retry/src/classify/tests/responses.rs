@@ -1,0 +1,358 @@
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{classify, headers, ms, reply};
+use crate::classify::{Class, Finding, Reply, grpc_status, response, wants_body};
+
+const SUCCESS: Finding = Finding::perhaps_processed(Class::Success);
+const REFUSED: Finding = Finding::unprocessed(Class::Transient);
+const FAULT: Finding = Finding::perhaps_processed(Class::Transient);
+const LIMITED: Finding = Finding::unprocessed(Class::RateLimited);
+const QUOTA: Finding = Finding::unprocessed(Class::OutOfQuota);
+const REJECTED: Finding = Finding::unprocessed(Class::Permanent);
+const FAILED: Finding = Finding::perhaps_processed(Class::Permanent);
+const RUNNING: Finding = Finding::perhaps_processed(Class::InProgress);
+
+const NO_CREDIT: &str = r#"{"error":{"type":"insufficient_quota"}}"#;
+
+impl Finding {
+    fn after(self, millis: u64) -> Self {
+        Self {
+            hint: ms(millis),
+            ..self
+        }
+    }
+
+    fn invited(self) -> Self {
+        Self {
+            invited: true,
+            ..self
+        }
+    }
+}
+
+/// Each row is a status, headers, a body and the finding.
+#[track_caller]
+fn check(rows: &[(u16, &str, &str, Finding)]) {
+    for &(status, lines, body, expected) in rows {
+        assert_eq!(
+            classify(status, lines, body),
+            expected,
+            "{status} {lines} {body}"
+        );
+        let wanted = wants_body(&reply(status, &headers(lines), ""));
+        assert!(
+            wanted || classify(status, lines, "") == expected,
+            "{status} {body} goes unread"
+        );
+    }
+}
+
+#[test]
+fn bare_statuses() {
+    for (statuses, expected) in [
+        (&[101, 200, 206, 304, 399][..], SUCCESS),
+        (&[421, 425, 529], REFUSED),
+        (&[429], LIMITED),
+        (&[408, 500, 502, 503, 504, 520, 521, 522, 523, 524], FAULT),
+        (
+            &[
+                400, 401, 402, 403, 404, 409, 412, 413, 416, 422, 499, 501, 505,
+            ],
+            REJECTED,
+        ),
+        (&[506, 507, 509, 511, 519, 525, 526, 530, 599, 999], FAILED),
+    ] {
+        for &status in statuses {
+            check(&[(status, "", "", expected)]);
+        }
+    }
+}
+
+#[test]
+#[rustfmt::skip]
+fn what_a_hint_changes() {
+    let spent = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 9";
+    check(&[
+        (503, "retry-after: 7", "", REFUSED.after(7000)),
+        (503, "x-amz-retry-after: 1500", "", REFUSED.after(1500)),
+        (503, "retry-after: soon", "", FAULT),
+        (503, spent, "", FAULT.after(9000)),
+        (503, "", r#"{"retry_after":2}"#, FAULT.after(2000)),
+        (503, "", r#"{"message":"Try again in 5s"}"#, FAULT),
+        (500, "retry-after: 30", "", FAULT.after(30_000)),
+        (502, "retry-after: 60", "", FAULT.after(60_000)),
+        (504, "retry-after: 120", "", FAULT.after(120_000)),
+        (521, "retry-after: 120", "", FAULT.after(120_000)),
+        (529, "retry-after: 9", "", REFUSED.after(9000)),
+        (413, "retry-after: 20", "", LIMITED.after(20_000)),
+        (413, spent, "", REJECTED.after(9000)),
+        (404, "retry-after: 1", "", REJECTED.after(1000)),
+        (200, "retry-after: 1\nx-should-retry: true", NO_CREDIT, SUCCESS),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn github() {
+    let secondary = r#"{"message":"You have exceeded a Secondary Rate Limit."}"#;
+    let spent = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1799146800";
+    let left = "x-ratelimit-remaining: 41\nx-ratelimit-reset: 1799146800";
+    check(&[
+        (403, spent, "", LIMITED.after(3_600_000)),
+        (403, left, r#"{"message":"Forbidden"}"#, REJECTED),
+        (403, "retry-after: 45", "", LIMITED.after(45_000)),
+        (403, "retry-after: 45", secondary, LIMITED.after(45_000)),
+        (403, spent, secondary, LIMITED.after(3_600_000)),
+        (403, left, secondary, LIMITED.after(60_000)),
+        (429, "", secondary, LIMITED.after(60_000)),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn openai_and_anthropic() {
+    let says = |message| json!({"error": {"code": "rate_limit_exceeded", "message": message}}).to_string();
+    let daily = says("Limit reached on requests per day (RPD): Limit 200.");
+    let refill = "x-ratelimit-remaining-tokens: 0\nx-ratelimit-reset-tokens: 6m0s";
+    check(&[
+        (429, "", NO_CREDIT, QUOTA),
+        (429, "", r#"{"error":{"type":null,"code":"CREDIT_BALANCE_EXHAUSTED"}}"#, QUOTA),
+        (429, "", r#"{"error":{"code":"organization_spend_limit_exceeded"}}"#, QUOTA),
+        (429, "", r#"{"error":{"code":"project_spend_limit_exceeded"}}"#, QUOTA),
+        (429, "", r#"{"error":{"code":"organization_usage_limit_exceeded"}}"#, QUOTA),
+        (429, "retry-after: 5", NO_CREDIT, QUOTA.after(5000)),
+        (429, refill, NO_CREDIT, QUOTA.after(360_000)),
+        (429, "", &says("Request too large for this model"), REJECTED),
+        (429, "", &says("Your quota is used up; see billing"), LIMITED),
+        (429, "", &daily, QUOTA),
+        (429, "retry-after: 119", &daily, LIMITED.after(119_000)),
+        (429, "retry-after: 120", &daily, QUOTA.after(120_000)),
+        (429, "", &says("On requests per day (RPD). Please try again in 7m12s. Visit us."), QUOTA.after(432_000)),
+        (429, "", &says("On tokens per day (TPD). Please try again in 1m 2.5s."), LIMITED.after(62_500)),
+        (429, refill, &says("Please try again in 20ms."), LIMITED.after(20)),
+        (429, "", &says("Please retry after 6 seconds."), LIMITED.after(6000)),
+        (429, "", &says("Try again in 2 weeks."), LIMITED),
+        (529, "", r#"{"type":"error","error":{"type":"overloaded_error"}}"#, REFUSED),
+        (429, "", r#"{"error":{"type":"rate_limit_error","details":{"error_code":"enforced_spend_limit_reached"}}}"#, QUOTA),
+        (400, "", r#"{"error":{"type":"invalid_request_error"}}"#, REJECTED),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn google() {
+    let gemini = |message: &str, ids: &[&str]| {
+        let violations: Vec<_> = ids.iter().map(|id| json!({"quotaId": id})).collect();
+        json!({"error": {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": message, "details": [
+            {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": violations},
+            {"@type": "type.googleapis.com/google.rpc.Help", "retryDelay": "99s"},
+            {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "21.5s"},
+        ]}}).to_string()
+    };
+    let reason = |reason| json!({"error": {"errors": [{"reason": reason}]}}).to_string();
+    check(&[
+        (429, "", &gemini("Quota exceeded, limit: 10", &["RequestsPerMinute"]), LIMITED.after(21_500)),
+        (429, "", &gemini("", &["RequestsPerMinute", "RequestsPerDayPerProject"]), QUOTA.after(21_500)),
+        (429, "", &format!("[{}]", gemini("", &["DailyTokens"])), QUOTA.after(21_500)),
+        (429, "", &gemini("Quota exceeded, limit: 0, model: m", &[]), QUOTA.after(21_500)),
+        (429, "", &gemini("limit: 05", &[]), LIMITED.after(21_500)),
+        (429, "", r#"{"message":"limit: 0"}"#, LIMITED),
+        (429, "", r#"{"error":{"status":"RESOURCE_EXHAUSTED"}}"#, LIMITED),
+        (403, "", &reason("rateLimitExceeded"), LIMITED),
+        (403, "", &reason("userRateLimitExceeded"), LIMITED),
+        (403, "", &reason("dailyLimitExceeded"), QUOTA),
+        (403, "", &reason("forbidden"), REJECTED),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn aws() {
+    check(&[
+        (400, "", r#"{"__type":"com.example#ThrottlingException"}"#, LIMITED),
+        (400, "", r#"{"code":"ProvisionedThroughputExceededException"}"#, LIMITED),
+        (400, "x-amzn-errortype: ThrottlingException:http://example.com/#x", "", LIMITED),
+        (400, "x-amzn-query-error: Throttling;Sender", "", LIMITED),
+        (403, "", "<ErrorResponse><Error><Code> RequestThrottled </Code></Error>", LIMITED),
+        (503, "", "<?xml version=\"1.0\"?>\n<Error><Code>SlowDown</Code></Error>", LIMITED),
+        (503, "", r#"{"Error":{"Code":"RequestLimitExceeded"}}"#, LIMITED),
+        (509, "", "<Error><Code>BandwidthLimitExceeded</Code></Error>", LIMITED),
+        (400, "", "<Error><Code>RequestTimeout</Code></Error>", FAULT),
+        (400, "", r#"{"__type":"ValidationException","message":"<Code>SlowDown</Code>"}"#, REJECTED),
+        (500, "", r#"{"__type":"ThrottlingException"}"#, FAULT),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn other_vendors_and_proxies() {
+    let bucket = "x-ratelimit-remaining: 0\nx-ratelimit-reset-after: 0.2\nx-ratelimit-scope: shared";
+    check(&[
+        // Discord.
+        (429, "retry-after: 3", r#"{"retry_after":2.41,"global":false}"#, LIMITED.after(3000)),
+        (429, bucket, r#"{"retry_after":2.41}"#, LIMITED.after(2410)),
+        (429, "", r#"{"retry_after":-1}"#, LIMITED),
+        // Shopify, Slack, Notion and Stripe.
+        (429, "retry-after: 2.0", "", LIMITED.after(2000)),
+        (429, "retry-after: 30", r#"{"ok":false,"error":"ratelimited"}"#, LIMITED.after(30_000)),
+        (429, "retry-after: 4", r#"{"code":"rate_limited"}"#, LIMITED.after(4000)),
+        (529, "", r#"{"code":"service_overload"}"#, REFUSED),
+        (409, "", r#"{"code":"conflict_error"}"#, REJECTED),
+        (429, "", r#"{"error":{"code":"lock_timeout"}}"#, LIMITED),
+        // Envoy.
+        (503, "x-envoy-overloaded: true", "", FAULT.after(4000)),
+        (429, "x-envoy-ratelimited: true", "", LIMITED),
+        (503, "x-envoy-ratelimited:", "", LIMITED),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn the_servers_word() {
+    check(&[
+        (400, "x-should-retry: true", "", REFUSED.invited()),
+        (507, "stripe-should-retry:  TRUE ", "", FAULT.invited()),
+        (429, "x-should-retry: true\nretry-after: 9", "", LIMITED.after(9000).invited()),
+        (429, "x-should-retry: true", NO_CREDIT, QUOTA),
+        (429, "x-should-retry: false", NO_CREDIT, Finding { processed: true, ..QUOTA }),
+        (500, "stripe-should-retry: false", "", FAILED),
+        (429, "x-should-retry: False", "", FAILED),
+        (503, "x-should-retry: false\nretry-after: 2", "", FAILED.after(2000)),
+        (400, "x-should-retry: false", "", REJECTED),
+        (403, "x-should-retry: false\nretry-after: 2", "", REJECTED.after(2000)),
+        (500, "x-should-retry: true, false", "", FAILED),
+        (500, "x-should-retry: maybe", "", FAULT),
+        (400, "idempotent-replayed: true", "", FAILED),
+        (429, "idempotent-replayed: true\nx-should-retry: true", "", FAILED),
+        (429, "idempotent-replayed: false", "", LIMITED),
+    ]);
+}
+
+#[test]
+fn a_conflict_on_a_deduplicated_key() {
+    for (status, lines, expected) in [
+        (409, "", RUNNING),
+        (409, "retry-after: 1", RUNNING.after(1000)),
+        (409, "stripe-should-retry: true", RUNNING.invited()),
+        (409, "x-should-retry: false", FAILED),
+        (409, "idempotent-replayed: true", FAILED),
+        (422, "", REJECTED),
+    ] {
+        let head = headers(lines);
+        let keyed = Reply {
+            deduplicated: true,
+            ..reply(status, &head, "")
+        };
+        assert_eq!(response(&keyed), expected, "{status} {lines}");
+    }
+}
+
+#[test]
+fn a_body_that_cannot_be_read_says_nothing() {
+    let padded = |length: usize| NO_CREDIT.to_owned() + &" ".repeat(length - NO_CREDIT.len());
+    let nested = format!("{}{NO_CREDIT}{}", "[".repeat(20_000), "]".repeat(20_000));
+    let echo = format!(r#"{{"request":{NO_CREDIT}}}"#);
+    for body in [
+        &NO_CREDIT[..NO_CREDIT.len() - 1],
+        "insufficient_quota",
+        "null",
+        "<Code>",
+        &nested,
+        &echo,
+        &padded(65_537),
+    ] {
+        assert_eq!(classify(429, "", body), LIMITED);
+    }
+    assert_eq!(classify(429, "", &padded(65_536)), QUOTA);
+    assert_eq!(classify(429, "", &format!("\u{feff}\n{NO_CREDIT}")), QUOTA);
+}
+
+#[test]
+fn a_wait_too_long_to_hold_never_fits() {
+    let head = headers("retry-after: 1e99");
+    let daily = reply(429, &head, r#"{"message":"per day (RPD)"}"#);
+    let patient = Reply {
+        patience: Duration::MAX,
+        ..daily
+    };
+    assert_eq!(response(&patient).class, Class::OutOfQuota);
+}
+
+#[test]
+fn which_bodies_are_read() {
+    for (status, lines, wanted) in [
+        (200, "", false),
+        (404, "", false),
+        (501, "", false),
+        (400, "", true),
+        (403, "content-type: application/json", true),
+        (502, "", true),
+        (404, "x-should-retry: true", true),
+        (500, "x-should-retry: false", false),
+        (429, "x-should-retry: false", true),
+        (429, "content-type: Text/Event-Stream; charset=utf-8", false),
+        (503, "content-type: application/grpc+proto", false),
+    ] {
+        assert_eq!(
+            wants_body(&reply(status, &headers(lines), "")),
+            wanted,
+            "{status} {lines}"
+        );
+    }
+}
+
+fn grpc(status: u16, lines: &str) -> (Finding, bool) {
+    let head = headers(lines);
+    let call = Reply {
+        grpc: true,
+        ..reply(status, &head, "")
+    };
+    (response(&call), wants_body(&call))
+}
+
+#[test]
+fn grpc_codes() {
+    for (codes, expected) in [
+        ("0", SUCCESS),
+        ("4 14", FAULT),
+        ("8", Finding::perhaps_processed(Class::RateLimited)),
+        ("3 5 6 7 9 11 12 16", REJECTED),
+        ("1 2 10 13 15 17 256 -1 x", FAILED),
+    ] {
+        for code in codes.split(' ') {
+            let lines = format!("grpc-status: {code}\ngrpc-status-details-bin: !");
+            assert_eq!(grpc(200, &lines), (expected, false), "{code}");
+            assert_eq!(grpc_status(&headers(&lines)), code.parse().ok());
+            assert_eq!(classify(200, &lines, ""), SUCCESS);
+        }
+    }
+    assert_eq!(grpc(200, ""), (SUCCESS, false));
+    assert_eq!(grpc(502, ""), (FAULT, true));
+}
+
+#[test]
+fn grpc_pushback() {
+    for (code, line, expected) in [
+        (14, "grpc-retry-pushback-ms: 400", FAULT.after(400)),
+        (14, "grpc-retry-pushback-ms: 0", FAULT.after(0)),
+        (14, "grpc-retry-pushback-ms: -1", FAILED),
+        (14, "grpc-retry-pushback-ms: soon", FAILED),
+        (14, "grpc-retry-pushback-ms:", FAILED),
+        (14, "grpc-retry-pushback-ms: 2147483648", FAILED),
+        (14, "retry-after: 2", FAULT.after(2000)),
+        (8, "grpc-retry-pushback-ms: 400", LIMITED.after(400)),
+        (
+            8,
+            "retry-after: 2\nx-should-retry: false",
+            FAILED.after(2000),
+        ),
+        (3, "x-should-retry: false", REJECTED),
+        (3, "grpc-retry-pushback-ms: 400", REJECTED.after(400)),
+    ] {
+        let lines = format!("grpc-status: {code}\n{line}");
+        assert_eq!(grpc(200, &lines).0, expected, "{lines}");
+    }
+    assert_eq!(classify(502, "grpc-retry-pushback-ms: -1", ""), FAULT);
+}
