@@ -27,3 +27,54 @@ pub fn stored_record(bytes: &[u8]) {
     assert_eq!(first.status(), second.status());
     assert_eq!(first.body().data, second.body().data);
 }
+
+#[cfg(test)]
+mod tests {
+    use http::{HeaderMap, StatusCode};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::body::Content;
+
+    fn sample() -> Bytes {
+        let fields = HeaderMap::from_iter([(http::header::AGE, 7.into())]);
+        let content = Content::new("body".into(), Some(Box::new(fields.clone())));
+        outcome::encode(StatusCode::CREATED, &fields, &content)
+    }
+
+    #[test]
+    fn a_record_of_the_wrong_length_is_corrupt() {
+        for whole in [sample(), outcome::encode_status(StatusCode::OK)] {
+            assert!((0..whole.len()).all(|end| outcome::decode(whole.slice(..end)).is_none()));
+            assert!(outcome::decode([&whole[..], &[0]].concat().into()).is_none());
+            assert!(outcome::decode(whole).is_some());
+        }
+    }
+
+    #[test]
+    fn a_record_takes_no_more_memory_than_it_counts_for() {
+        let encoded = sample().try_into_mut().unwrap();
+        assert_eq!(encoded.capacity(), encoded.len());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_key_is_handled(value in r#"[ \t]?"?[a-c\\", ;=é]{0,6}"?"#) {
+            key(value.as_bytes());
+        }
+
+        #[test]
+        fn any_damaged_record_is_handled(at in 0..sample().len(), byte: u8) {
+            let mut bytes = sample().to_vec();
+            bytes[at] = byte;
+            stored_record(&bytes);
+        }
+    }
+}

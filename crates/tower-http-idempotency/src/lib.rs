@@ -82,6 +82,13 @@ pub use layer::IdempotencyLayer;
 pub use rules::NoEffect;
 pub use service::{Idempotency, ResponseFuture};
 pub use store::memory::MemoryStore;
+#[cfg(feature = "postgres")]
+pub use store::postgres::{
+    PostgresStore,
+    transactional::{Transaction, TransactionalStore},
+};
+#[cfg(feature = "redis")]
+pub use store::redis::RedisStore;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

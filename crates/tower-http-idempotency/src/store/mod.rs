@@ -13,6 +13,10 @@ use http::Extensions;
 
 pub mod conformance;
 pub(crate) mod memory;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
+#[cfg(feature = "redis")]
+pub(crate) mod redis;
 
 /// A SHA-256 digest.
 pub type Digest = [u8; 32];
@@ -114,6 +118,21 @@ pub struct Record {
     pub token: Token,
     /// How far it has come.
     pub state: State,
+}
+
+impl Record {
+    /// Builds a record from what a database returned.
+    ///
+    /// # Errors
+    ///
+    /// [`StoreError::Corrupt`] if a length is wrong.
+    pub fn from_bytes(fingerprint: &[u8], token: &[u8], state: State) -> Result<Self, StoreError> {
+        Ok(Self {
+            fingerprint: fingerprint.try_into().map_err(|_| StoreError::Corrupt)?,
+            token: token.try_into().map_err(|_| StoreError::Corrupt)?,
+            state,
+        })
+    }
 }
 
 /// How far a [`Record`] has come.

@@ -1,0 +1,102 @@
+//! Deletes expired rows and measures what is left. Traffic sets it off, so it needs no cron job.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use sqlx::PgPool;
+use tokio::time::{Instant, timeout};
+
+use crate::store::{Claim, RECORD_BYTES};
+
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+/// A sweep that hangs must not keep the next from starting.
+const MAX_SWEEP: Duration = Duration::from_secs(300);
+/// Small, since a claim on an expired key waits for the batch that is deleting it.
+const BATCH: i32 = 1000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Capacity {
+    pub(super) total: Option<i64>,
+    pub(super) scope: Option<i64>,
+}
+
+/// Usage is measured rather than counted: a counter row would make all transactions take turns.
+#[derive(Default)]
+pub(super) struct Sweeper(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    due: Option<Instant>,
+    /// The scopes that are full. `None` stands for the whole table.
+    full: HashSet<Option<Vec<u8>>>,
+}
+
+impl Sweeper {
+    pub(super) fn has_room(&self, claim: &Claim) -> bool {
+        let full = &self.state().full;
+        !full.contains(&None) && !full.contains(&claim.scope.map(Vec::from))
+    }
+
+    pub(super) fn start_if_due(self: &Arc<Self>, pool: &PgPool, capacity: Capacity) {
+        let now = Instant::now();
+        let mut state = self.state();
+        if state.due.is_some_and(|due| now < due) {
+            return;
+        }
+        state.due = Some(now + MAX_SWEEP);
+        drop(state);
+
+        let (sweeper, pool) = (Arc::clone(self), pool.clone());
+        tokio::spawn(timeout(MAX_SWEEP, async move {
+            let pause = sweeper.sweep(&pool, capacity).await;
+            let pause = pause.unwrap_or_else(|error| {
+                tracing::warn!(%error, "cannot sweep expired idempotency keys");
+                MIN_PAUSE
+            });
+            sweeper.state().due = Some(Instant::now() + pause);
+        }));
+    }
+
+    /// Returns the pause before the next sweep.
+    async fn sweep(&self, pool: &PgPool, capacity: Capacity) -> sqlx::Result<Duration> {
+        while delete_expired(pool).await? == BATCH as u64 {}
+        if capacity == Capacity::default() {
+            return Ok(MIN_PAUSE);
+        }
+        let start = Instant::now();
+        let full = full_scopes(pool, capacity).await?;
+        self.state().full = full.into_iter().collect();
+        // Measuring scans the table, so it gets at most a twentieth of the time.
+        Ok(MIN_PAUSE.max(Instant::now().saturating_duration_since(start) * 20))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn delete_expired(pool: &PgPool) -> sqlx::Result<u64> {
+    let delete = sqlx::query(
+        "DELETE FROM idempotency_keys WHERE id = ANY (ARRAY(
+             SELECT id FROM idempotency_keys WHERE expires_at <= statement_timestamp()
+             ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))",
+    );
+    Ok(delete.bind(BATCH).execute(pool).await?.rows_affected())
+}
+
+async fn full_scopes(pool: &PgPool, capacity: Capacity) -> sqlx::Result<Vec<Option<Vec<u8>>>> {
+    sqlx::query_scalar(
+        "WITH usage AS (
+             SELECT scope, sum($1 + coalesce(octet_length(outcome), 0)) AS bytes
+             FROM idempotency_keys GROUP BY scope)
+         SELECT scope FROM usage WHERE scope IS NOT NULL AND bytes + $1 > $3
+         UNION ALL
+         SELECT NULL FROM usage HAVING coalesce(sum(bytes), 0) + $1 > $2",
+    )
+    .bind(RECORD_BYTES as i64)
+    .bind(capacity.total)
+    .bind(capacity.scope)
+    .fetch_all(pool)
+    .await
+}
