@@ -1,0 +1,89 @@
+//! The memory store: its conformance, and what happens when it is full.
+
+use tower_http_idempotency::store::conformance;
+use tower_http_idempotency::{IdempotencyLayer, MemoryStore};
+
+use crate::support::{App, by_user};
+use crate::wait;
+
+/// What a key with a response of "run N" counts for: 384, and its 67 stored bytes less the 16
+/// that every key has in reserve.
+const KEY: usize = 435;
+
+#[tokio::test(start_paused = true)]
+async fn the_memory_store_conforms() {
+    conformance::run(&MemoryStore::default()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_store_refuses_new_keys_and_evicts_none() {
+    let store = MemoryStore::default().capacity(2 * KEY + 383);
+    let app = App::counting(IdempotencyLayer::single_tenant(store));
+    for runs in [[1, 2], [3, 4]] {
+        app.post("a").await;
+        app.post("b").await;
+        app.post("c").await.assert_problem(503, "store-full");
+        app.post("a")
+            .await
+            .assert_replay(&format!("run {}", runs[0]));
+        app.post("b")
+            .await
+            .assert_replay(&format!("run {}", runs[1]));
+        wait(86_400.0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_response_without_room_is_sent_and_its_key_kept() {
+    for (capacity, stored) in [(384, false), (KEY - 1, false), (KEY, true)] {
+        let store = MemoryStore::default().capacity(capacity);
+        let app = App::counting(IdempotencyLayer::single_tenant(store));
+        app.post("k").await.assert_fresh("run 1");
+        let repeat = app.post("k").await;
+        if stored {
+            repeat.assert_replay("run 1");
+        } else {
+            repeat.assert_problem(500, "response-not-stored");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_scope_cannot_fill_the_store() {
+    let store = MemoryStore::default().scope_capacity(2 * KEY);
+    let app = App::counting(by_user(store.clone()));
+    for _ in 0..2 {
+        // Enough older keys that the routine clean-up does not reach those of `a`.
+        for other in 0..3 {
+            assert_eq!(app.post_as(&other.to_string(), "1").await.status, 200);
+            assert_eq!(app.post_as(&other.to_string(), "2").await.status, 200);
+            wait(1.0).await;
+        }
+        app.post_as("a", "1").await;
+        app.post_as("a", "2").await;
+        app.post_as("a", "3")
+            .await
+            .assert_problem(503, "store-full");
+        wait(86_400.0).await;
+        assert_eq!(app.post_as("a", "3").await.status, 200);
+        wait(86_400.0).await;
+    }
+
+    let single = App::counting(IdempotencyLayer::single_tenant(store));
+    for key in ["1", "2", "3"] {
+        assert_eq!(single.post(key).await.status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn traffic_frees_what_has_expired() {
+    let store = MemoryStore::default();
+    let app = App::counting(IdempotencyLayer::single_tenant(store.clone()));
+    for key in ["a", "b", "c"] {
+        app.post(key).await;
+    }
+    wait(86_400.0).await;
+    app.post("d").await;
+    let expected = format!("MemoryStore {{ keys: 1, bytes: {KEY}, capacity: 1073741824, .. }}");
+    assert_eq!(format!("{store:?}"), expected);
+}

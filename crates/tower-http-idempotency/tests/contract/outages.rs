@@ -1,0 +1,259 @@
+//! A store that fails before, during or after a run.
+
+use std::time::Duration;
+
+use axum::Extension;
+use bytes::Bytes;
+use http::StatusCode;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tokio::time::Instant;
+use tower_http_idempotency::NoEffect;
+use tower_http_idempotency::store::{Record, State};
+
+use crate::faulty::{Faulty, Link};
+use crate::support::{App, post};
+use crate::wait;
+
+/// A handler that breaks its link to the store on its first run.
+fn breaking<const T: bool>(store: &Faulty<T>, link: Link, status: StatusCode) -> App {
+    let store = store.clone();
+    App::new(store.layer(), move |run, _| {
+        if run == 1 {
+            store.set(link);
+        }
+        async move { (status, format!("run {run}")) }
+    })
+}
+
+#[tokio::test]
+async fn a_first_request_makes_two_calls_and_a_replay_one() {
+    let store = Faulty::new();
+    let app = App::counting(store.layer());
+    app.post("k").await;
+    assert_eq!(store.calls(), ["claim", "complete"]);
+    app.post("k").await;
+    assert_eq!(store.calls(), ["claim"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_claim_runs_nothing_and_is_released() {
+    for link in [
+        Link::Down,
+        Link::Hangs,
+        Link::LosesReplies,
+        Link::DelaysClaims(3.0),
+    ] {
+        let store = Faulty::new();
+        let app = App::counting(store.layer());
+        store.set(link);
+        app.post("k").await.assert_problem(503, "store-unavailable");
+        store.set(Link::Up);
+        wait(16.0).await;
+        app.post("k").await.assert_fresh("run 1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_is_tried_until_the_store_is_back() {
+    let store = Faulty::new();
+    let app = App::counting(store.layer());
+    let no_effect = App::new(store.layer(), {
+        let store = store.clone();
+        move |_, _| {
+            store.set(Link::Down);
+            async { Extension(NoEffect) }
+        }
+    });
+    no_effect.post("k").await;
+    wait(100.0).await;
+    store.set(Link::Up);
+    wait(5.0).await;
+    app.post("k").await.assert_fresh("run 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_store_is_given_up_at_the_timeout() {
+    let store = Faulty::new();
+    store.set(Link::Hangs);
+    let quick = store.layer().store_timeout(Duration::from_secs(1));
+    for (layer, seconds) in [(store.layer(), 5), (quick, 1)] {
+        let start = Instant::now();
+        assert_eq!(App::counting(layer).post("k").await.status, 503);
+        assert_eq!(start.elapsed(), Duration::from_secs(seconds));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_piles_up_at_most_4096_tasks_and_they_end() {
+    let store = Faulty::new();
+    store.set(Link::Down);
+    let app = App::counting(store.layer().retention(Duration::from_secs(1)));
+    for key in 0..4097 {
+        app.post(&key.to_string()).await;
+    }
+    let tasks = || {
+        tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks()
+    };
+    assert_eq!(tasks(), 4096);
+    wait(50.0).await;
+    assert_eq!(tasks(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_is_sent_though_the_store_is_down_and_stored_later() {
+    for link in [Link::Down, Link::Hangs, Link::LosesReplies] {
+        let store = Faulty::new();
+        let app = breaking(&store, link, StatusCode::CREATED);
+        app.post("k").await.assert_fresh("run 1");
+        wait(600.0).await;
+        // Waits grow to between 2.5 and 5 s.
+        assert!((60..250).contains(&store.calls().len()));
+        store.set(Link::Up);
+        wait(11.0).await;
+        app.post("k").await.assert_replay("run 1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unconfirmed_commit_is_never_reported_as_a_success_or_as_not_processed() {
+    for link in [Link::Down, Link::LosesReplies] {
+        for status in [StatusCode::CREATED, StatusCode::SERVICE_UNAVAILABLE] {
+            let app = breaking(&Faulty::<true>::default(), link, status);
+            app.post("k")
+                .await
+                .assert_problem(500, "commit-unconfirmed");
+        }
+        let app = breaking(&Faulty::<true>::default(), link, StatusCode::CONFLICT);
+        app.post("k").await.assert_fresh("run 1");
+    }
+}
+
+#[tokio::test]
+async fn a_panic_in_a_transaction_frees_the_key() {
+    let app = App::new(Faulty::<true>::default().layer(), async |run, _| {
+        assert!(run > 1)
+    });
+    app.post("k")
+        .await
+        .assert_problem(500, "commit-unconfirmed");
+    app.post("k").await.assert_fresh("");
+}
+
+#[tokio::test]
+async fn a_resent_claim_knows_itself() {
+    let store = Faulty::new();
+    store.set(Link::Resends);
+    let app = App::counting(store.layer());
+    app.post("k").await.assert_fresh("run 1");
+    app.post("k").await.assert_replay("run 1");
+}
+
+#[tokio::test]
+async fn a_takeover_is_tried_once() {
+    let store = Faulty::new();
+    let app = App::counting(store.layer().rerun_unknown(true));
+    app.post("k").await;
+    store.calls();
+    store.set(Link::Garbles(|record| record.state = State::Lapsed));
+    app.post("k").await.assert_problem(409, "in-progress");
+    assert_eq!(store.calls(), ["claim", "claim"]);
+}
+
+#[tokio::test]
+async fn a_corrupt_or_newer_record_runs_nothing() {
+    let store = Faulty::new();
+    let app = App::counting(store.layer().rerun_unknown(true));
+    app.post("k").await;
+    let garbles: [fn(&mut Record); 3] = [
+        |record| record.fingerprint[0] = 2,
+        |record| record.state = State::Completed(Bytes::new()),
+        |record| record.state = State::Completed(Bytes::from_static(b"\x02\x00\xc8\x00")),
+    ];
+    for garble in garbles {
+        store.set(Link::Garbles(garble));
+        app.post("k").await.assert_problem(500, "record-unreadable");
+    }
+    assert_eq!(app.runs(), 1);
+}
+
+/// After a pause: set the link, send a request, and perhaps hang up.
+type Step = (f64, Link, bool);
+
+fn step() -> impl Strategy<Value = Step> {
+    let links = [
+        Link::Up,
+        Link::Up,
+        Link::Up,
+        Link::Down,
+        Link::Hangs,
+        Link::LosesReplies,
+        Link::Resends,
+        Link::DelaysClaims(4.0),
+        Link::DelaysClaims(20.0),
+    ];
+    (
+        0.0..25.0,
+        prop::sample::select(links.to_vec()),
+        any::<bool>(),
+    )
+}
+
+/// Each run of the handler marks the request that it ran for.
+async fn run_script(steps: Vec<Step>, seconds: f64, status: u16) {
+    #[derive(Clone, Default)]
+    struct Ran(std::sync::Arc<std::sync::OnceLock<()>>);
+
+    let store = Faulty::new();
+    let app = App::new(store.layer(), move |_, request| async move {
+        request
+            .extensions()
+            .get::<Ran>()
+            .unwrap()
+            .0
+            .get_or_init(|| ());
+        wait(seconds).await;
+        (
+            StatusCode::from_u16(status).expect("status 0 stands for a panic"),
+            "handled",
+        )
+    });
+    let mut clients = Vec::new();
+    for (pause, link, hang_up) in steps {
+        store.set(link);
+        let (mut request, ran) = (post("k"), Ran::default());
+        request.extensions_mut().insert(ran.clone());
+        let client = app.start(request);
+        wait(pause).await;
+        if hang_up {
+            client.abort();
+        }
+        clients.push((client, ran));
+    }
+    for (client, ran) in clients {
+        if let Ok(reply) = client.await
+            && ran.0.get().is_some()
+        {
+            assert!(reply.status == 201 || reply.header("x-should-retry") == Some("false"));
+            assert_eq!(reply.body == "handled", status != 0);
+        }
+    }
+    assert!(app.runs() <= 1);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_fault_runs_a_handler_twice_or_denies_that_it_ran(
+        steps in prop::collection::vec(step(), 1..12),
+        seconds in 0.0..80.0,
+        status in prop::sample::select(vec![0, 201, 429, 503]),
+    ) {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(run_script(steps, seconds, status));
+    }
+}
