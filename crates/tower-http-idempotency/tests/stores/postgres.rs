@@ -1,0 +1,90 @@
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use sqlx::PgPool;
+use tower_http_idempotency::store::conformance;
+use tower_http_idempotency::{IdempotencyLayer, PostgresStore};
+
+use crate::eventually;
+use crate::servers::Postgres;
+use crate::support::{App, by_user};
+
+pub(crate) async fn start_with(sql: &str) -> (Postgres, PostgresStore) {
+    let postgres = Postgres::start();
+    postgres.sql(sql);
+    let store = PostgresStore::new(PgPool::connect(&postgres.url()).await.unwrap());
+    // Several at once, as when a fleet starts.
+    try_join_all((0..4).map(|_| store.apply_schema()))
+        .await
+        .unwrap();
+    (postgres, store)
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn it_conforms_in_both_modes() {
+    let (_postgres, store) = start_with("").await;
+    conformance::run(&store).await;
+    conformance::run(&store.clone().transactional()).await;
+    crate::assert_text_is_data(store).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn version_1_records_are_read_and_corrupt_ones_run_nothing() {
+    let (postgres, store) = start_with(include_str!("fixtures/v1.postgres")).await;
+    crate::assert_reads_version_1(store.clone()).await;
+    crate::assert_reads_version_1(store.clone().transactional()).await;
+
+    let app = App::counting(IdempotencyLayer::single_tenant(store));
+    for damage in ["outcome = 'junk'", "fingerprint = 'short'"] {
+        postgres.sql(&format!("UPDATE idempotency_keys SET {damage}"));
+        let reply = app.send(crate::payment("paid")).await;
+        reply.assert_problem(500, "record-unreadable");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn traffic_deletes_expired_rows_and_no_others() {
+    let (postgres, store) = start_with("").await;
+    let layer = IdempotencyLayer::single_tenant(store);
+    // A retention with nanoseconds, which an interval cannot hold.
+    let app = App::counting(layer.retention(Duration::new(3600, 1)));
+    app.post("k").await;
+    postgres.sql(
+        "INSERT INTO idempotency_keys
+         SELECT int4send(n), NULL, '', '', now(), now() FROM generate_series(1, 2500) n",
+    );
+    eventually("the sweep", async || {
+        app.post("k").await.assert_replay("run 1");
+        postgres.sql("SELECT count(*) FROM idempotency_keys") == "1"
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_full_scope_or_table_refuses_new_keys_until_there_is_room() {
+    let (postgres, store) = start_with("").await;
+    for (store, others) in [
+        (store.clone().scope_capacity(2000), 200),
+        (store.capacity(2000), 503),
+    ] {
+        let app = App::counting(by_user(store));
+        app.post_as("a", "first").await.assert_fresh("run 1");
+        let mut keys = (0..).map(|key: u32| key.to_string());
+        let mut status = async || app.post_as("a", &keys.next().unwrap()).await.status;
+        eventually("a refusal", async || status().await == 503).await;
+
+        app.post_as("a", "new")
+            .await
+            .assert_problem(503, "store-full");
+        app.post_as("a", "first").await.assert_replay("run 1");
+        assert_eq!(app.post_as("b", "new").await.status, others);
+
+        postgres.sql("UPDATE idempotency_keys SET expires_at = now()");
+        eventually("room", async || status().await == 200).await;
+        postgres.sql("DELETE FROM idempotency_keys");
+    }
+}

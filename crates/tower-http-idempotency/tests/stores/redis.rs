@@ -1,0 +1,178 @@
+use std::time::Duration;
+
+use axum::Extension;
+use redis::aio::ConnectionManagerConfig;
+use redis::cluster::ClusterClient;
+use tower_http_idempotency::store::conformance;
+use tower_http_idempotency::{IdempotencyLayer, NoEffect, RedisStore};
+
+use crate::eventually;
+use crate::servers::Redis;
+use crate::support::{App, by_user};
+
+/// The client's own timeouts are short enough to trip on a loaded machine.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+async fn connect(url: &str) -> redis::RedisResult<RedisStore> {
+    let config = ConnectionManagerConfig::new()
+        .set_response_timeout(Some(PATIENCE))
+        .set_connection_timeout(Some(PATIENCE));
+    let client = redis::Client::open(url)?;
+    RedisStore::new(client.get_connection_manager_with_config(config).await?).await
+}
+
+async fn start(settings: &str) -> (Redis, RedisStore) {
+    let redis = Redis::start(settings);
+    let store = connect(&redis.url()).await.unwrap();
+    (redis, store)
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn it_conforms_on_both_protocols() {
+    let (redis, store) = start("").await;
+    conformance::run(&store).await;
+    let resp3 = connect(&format!("{}?protocol=resp3", redis.url())).await;
+    conformance::run(&resp3.unwrap().scope_capacity(1 << 30)).await;
+    crate::assert_text_is_data(store).await;
+    // Every key has an expiry.
+    let keys = redis.cli("DBSIZE");
+    assert!(
+        redis
+            .cli("INFO keyspace")
+            .contains(&format!("keys={keys},expires={keys},"))
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn it_conforms_on_a_cluster_and_spreads_over_it() {
+    let nodes = Redis::cluster();
+    let client = ClusterClient::builder([nodes[0].url()]).connection_timeout(PATIENCE);
+    let client = client.response_timeout(PATIENCE).build().unwrap();
+    let connection = client.get_async_connection().await.unwrap();
+    let store = RedisStore::new(connection.clone()).await.unwrap();
+    let store = store.scope_capacity(1 << 30);
+
+    let single = App::counting(IdempotencyLayer::single_tenant(store.clone()));
+    for key in 0..30 {
+        assert_eq!(single.post(&key.to_string()).await.status, 200);
+    }
+    assert!(nodes.iter().all(|node| node.cli("DBSIZE") != "0"));
+    conformance::run(&store).await;
+    crate::assert_text_is_data(store).await;
+
+    nodes[2].cli("CONFIG SET maxmemory-policy volatile-lru");
+    assert!(RedisStore::new(connection).await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn version_1_records_are_read() {
+    let (redis, store) = start("").await;
+    redis.cli(include_str!("fixtures/v1.redis"));
+    crate::assert_reads_version_1(store.clone()).await;
+
+    let elsewhere = App::counting(IdempotencyLayer::single_tenant(store.prefix("other")));
+    elsewhere
+        .send(crate::payment("paid"))
+        .await
+        .assert_fresh("run 1");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_that_evicts_is_refused_and_one_that_will_not_say_is_not() {
+    let redis = Redis::start("--maxmemory-policy allkeys-lru");
+    let error = connect(&redis.url()).await.unwrap_err().to_string();
+    assert!(error.contains("set maxmemory-policy to noeviction, not allkeys-lru"));
+
+    redis.cli("ACL SETUSER default -info");
+    connect(&redis.url()).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_corrupt_record_runs_nothing() {
+    let (redis, store) = start("").await;
+    let app = App::counting(IdempotencyLayer::single_tenant(store).rerun_unknown(true));
+    let damages = [
+        "SET @ text",
+        "HDEL @ token",
+        "HSET @ fingerprint short",
+        "HSET @ leased_until soon",
+        "HSET @ outcome junk",
+    ];
+    for damage in damages {
+        redis.cli("FLUSHALL");
+        app.post("k").await;
+        redis.cli(&damage.replace('@', &redis.cli("RANDOMKEY")));
+        app.post("k").await.assert_problem(500, "record-unreadable");
+    }
+    assert_eq!(app.runs(), damages.len());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn at_maxmemory_it_replays_and_records_that_a_handler_ran() {
+    let (redis, store) = start("").await;
+    let redis = std::sync::Arc::new(redis);
+    let app = App::new(IdempotencyLayer::single_tenant(store), move |run, _| {
+        if run == 2 {
+            redis.cli("CONFIG SET maxmemory 1");
+        }
+        async move { format!("run {run}") }
+    });
+    app.post("before").await;
+    app.post("during").await.assert_fresh("run 2");
+
+    app.post("after").await.assert_problem(503, "store-full");
+    app.post("during")
+        .await
+        .assert_problem(500, "response-not-stored");
+    app.post("before").await.assert_replay("run 1");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_scope_has_its_capacity_and_gets_room_back() {
+    let (_redis, store) = start("").await;
+    let layer = by_user(store.scope_capacity(435 + 384));
+    let freeing = App::new(layer.clone(), async |_, _| Extension(NoEffect));
+    for _ in 0..3 {
+        assert_eq!(freeing.post_as("a", "1").await.status, 200);
+    }
+
+    let app = App::counting(layer.clone());
+    app.post_as("a", "1").await.assert_fresh("run 1");
+    app.post_as("a", "2").await.assert_fresh("run 2");
+    app.post_as("a", "3")
+        .await
+        .assert_problem(503, "store-full");
+    app.post_as("a", "2")
+        .await
+        .assert_problem(500, "response-not-stored");
+    app.post_as("a", "1").await.assert_replay("run 1");
+
+    // One lasting key keeps the scope's usage alive while the brief ones come and go.
+    app.post_as("b", "lasting").await.assert_fresh("run 3");
+    let brief = App::counting(layer.retention(Duration::from_millis(100)));
+    for key in ["1", "2", "3"] {
+        eventually("room", async || brief.post_as("b", key).await.status == 200).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn keys_survive_a_crash_only_with_the_append_only_file() {
+    for (settings, expected) in [(Redis::DURABLE, "run 1"), ("", "run 2")] {
+        let (mut redis, store) = start(settings).await;
+        let app = App::counting(IdempotencyLayer::single_tenant(store));
+        app.post("k").await;
+        redis.crash();
+        app.post("k").await.assert_problem(503, "store-unavailable");
+        redis.recover();
+        eventually("a reconnect", async || app.post("k").await.status == 200).await;
+        assert_eq!(app.post("k").await.body, expected);
+    }
+}
