@@ -37,7 +37,7 @@ pub(crate) struct Finding {
 
 impl Finding {
     /// The request had no effect.
-    const fn unprocessed(class: Class) -> Self {
+    pub(crate) const fn unprocessed(class: Class) -> Self {
         Self {
             class,
             processed: false,
@@ -47,7 +47,7 @@ impl Finding {
     }
 
     /// The request may have had an effect.
-    const fn perhaps_processed(class: Class) -> Self {
+    pub(crate) const fn perhaps_processed(class: Class) -> Self {
         Self {
             processed: true,
             ..Self::unprocessed(class)

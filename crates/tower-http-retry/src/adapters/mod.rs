@@ -1,0 +1,19 @@
+//! What particular clients need, beyond the `http` types that they all share.
+
+#[cfg(feature = "axum")]
+mod axum;
+mod connect;
+pub(crate) mod grpc;
+#[cfg(feature = "reqwest")]
+mod reqwest;
+
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::ReqwestService;
+pub(crate) use connect::connect_time;
+pub use connect::{ConnectFuture, ConnectTimer, ConnectTimerLayer, TimedConnection};
+
+/// A response extension: the client beneath followed a redirect, so the first hop has run whatever
+/// the last one says.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
+pub(crate) struct Redirected;

@@ -1,0 +1,169 @@
+//! Puts a reqwest client under the layer, and reqwest's own types on top of it.
+
+use std::{
+    cell::Cell,
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, Waker},
+};
+
+use http::{Extensions, Request, Response};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use reqwest::{Body, Client, ClientBuilder, RequestBuilder, ResponseBuilderExt, Url, redirect};
+use tower::{BoxError, Service};
+
+use super::Redirected;
+use crate::{Error, Replay, ReplayBody, Retry, classify::FirstHop};
+
+tokio::task_local! {
+    /// reqwest runs its redirect policy inside the request's future, which is how an attempt
+    /// learns of a hop that left no other trace.
+    static REDIRECTED: Cell<bool>;
+}
+
+/// A reqwest client as the innermost service of a stack. Send through it with [`Retry::send`].
+///
+/// ```no_run
+/// use reqwest::{Client, redirect::Policy};
+/// use tower::ServiceBuilder;
+/// use tower_http_retry::{ReqwestService, RetryLayer};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let transport = ReqwestService::new(Client::builder(), Policy::default())?;
+/// let http = transport.client().clone();
+/// let retry = ServiceBuilder::new().layer(RetryLayer::new()).service(transport);
+///
+/// let response = retry.send(http.get("https://api.example.com/orders")).await?;
+/// println!("{}", response.text().await?);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct ReqwestService(Client);
+
+impl ReqwestService {
+    /// Builds the client, with reqwest's own retries off so that attempts do not multiply.
+    ///
+    /// `redirects` replaces any policy set on `builder`. The service has to see each redirect:
+    /// after one, a refused connection no longer shows that the request had no effect.
+    pub fn new(builder: ClientBuilder, redirects: redirect::Policy) -> reqwest::Result<Self> {
+        let watched = redirect::Policy::custom(move |attempt| {
+            let _ = REDIRECTED.try_with(|redirected| redirected.set(true));
+            redirects.redirect(attempt)
+        });
+        let builder = builder.retry(reqwest::retry::never()).redirect(watched);
+        builder.build().map(Self)
+    }
+
+    /// The client, to make request builders with. Their own `send` goes around the layer.
+    pub fn client(&self) -> &Client {
+        &self.0
+    }
+}
+
+impl fmt::Debug for ReqwestService {
+    // The client's own `Debug` lists its default headers.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReqwestService").finish_non_exhaustive()
+    }
+}
+
+impl Service<Request<Body>> for ReqwestService {
+    type Response = Response<Body>;
+    type Error = BoxError;
+    // Boxed because reqwest's future has no public name.
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, BoxError>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let sending = request.try_into().map(|request| self.0.execute(request));
+        Box::pin(REDIRECTED.scope(Cell::new(false), async move {
+            let result = async { sending?.await }.await;
+            let redirected = REDIRECTED.with(Cell::get);
+            // reqwest's errors print the URL, query and all.
+            let response = result.map_err(|error| match error.without_url() {
+                error if redirected => BoxError::from(error),
+                error => FirstHop(error).into(),
+            })?;
+            let url = url_extension(response.url().clone());
+            let mut response = Response::from(response);
+            response.extensions_mut().extend(url);
+            if redirected {
+                response.extensions_mut().insert(Redirected);
+            }
+            Ok(response)
+        }))
+    }
+}
+
+/// reqwest keeps a response's URL in an extension that only its builder trait can make.
+fn url_extension(url: Url) -> Extensions {
+    let mut builder = Response::builder().url(url);
+    builder
+        .extensions_mut()
+        .map(std::mem::take)
+        .unwrap_or_default()
+}
+
+impl<S> Retry<S>
+where
+    S: Service<Request<Body>, Response = Response<Body>> + Clone + Send + 'static,
+    S::Error: Into<BoxError>,
+    S::Future: Send + 'static,
+{
+    /// Sends what a reqwest request builder makes, through a stack that ends in a
+    /// [`ReqwestService`]. Any [`Report`](crate::Report) is in the response's extensions.
+    ///
+    /// The request goes out on the service's client, with that client's settings and default
+    /// headers, whichever client made the builder.
+    pub fn send(
+        &self,
+        request: RequestBuilder,
+    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S> {
+        self.send_with(request, Extensions::new())
+    }
+
+    /// Like [`send`](Self::send), with request extensions such as a [`Deadline`](crate::Deadline),
+    /// which reqwest's builder has no way to set.
+    pub fn send_with(
+        &self,
+        request: RequestBuilder,
+        extensions: Extensions,
+    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S> {
+        let service = self.clone();
+        let built = request.build().and_then(|request| {
+            let url = request.url().clone();
+            Ok((url, Request::try_from(request)?))
+        });
+        async move {
+            let (url, mut request) =
+                built.map_err(|error| Error::before_call(error.without_url().into()))?;
+            request.extensions_mut().extend(extensions);
+            let mut response = service.oneshot(request).await?;
+            // Without a redirect this is the true URL, down to the fragment that `http` drops.
+            if response.extensions().get::<Redirected>().is_none() {
+                response.extensions_mut().extend(url_extension(url));
+            }
+            Ok(response.map(Body::wrap).into())
+        }
+    }
+}
+
+impl ReplayBody for Body {
+    fn into_replay(mut self) -> Replay<Self> {
+        if self.as_bytes().is_none() {
+            return Replay::record(self.map_err(BoxError::from), Self::wrap);
+        }
+        // Bytes stay bytes, since reqwest follows no 307 or 308 with a stream. Polling is the one
+        // way to get them out without a copy.
+        let mut cx = Context::from_waker(Waker::noop());
+        let bytes = match Pin::new(&mut self).poll_frame(&mut cx) {
+            Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
+            _ => bytes::Bytes::new(),
+        };
+        Replay::from_bytes(bytes, Self::from)
+    }
+}

@@ -1,0 +1,95 @@
+//! What is kept of a streamed request body as it goes out.
+
+use std::{collections::VecDeque, mem};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::Frame;
+
+use super::factory::Checksum;
+use crate::shared::Lease;
+
+/// The most that is kept of one stream.
+const MAX_RECORDED: usize = 1 << 20;
+
+pub(super) enum Tape {
+    Frames(Frames),
+    /// A factory can open the body again, so a checksum is enough.
+    Checksum(Checksum),
+    /// The stream goes on, but cannot be sent again.
+    Lost,
+}
+
+pub(super) struct Frames {
+    /// What earlier attempts read. Replays share these chunks.
+    sealed: Vec<Bytes>,
+    /// Copies, since a chunk may keep a far larger buffer alive.
+    fresh: Vec<u8>,
+    len: usize,
+    trailers: Option<HeaderMap>,
+    lease: Lease,
+}
+
+impl Tape {
+    pub(super) fn empty(lease: Lease) -> Self {
+        Self::Frames(Frames {
+            sealed: Vec::new(),
+            fresh: Vec::new(),
+            len: 0,
+            trailers: None,
+            lease,
+        })
+    }
+
+    /// Takes the stream's next frame, or its end. False if the body differs from one sent before.
+    pub(super) fn accepts(&mut self, frame: Option<&Frame<Bytes>>, is_last: bool) -> bool {
+        match self {
+            Self::Frames(frames) => {
+                if frame.is_some_and(|frame| !frames.keep(frame, is_last)) {
+                    *self = Self::Lost;
+                }
+                true
+            }
+            Self::Checksum(checksum) => {
+                let data = frame.and_then(Frame::data_ref);
+                checksum.accepts(data.map_or(&[], |data| data), is_last)
+            }
+            Self::Lost => true,
+        }
+    }
+
+    /// The frames that a new reader must send before it turns to the stream.
+    pub(super) fn rewind(&mut self) -> VecDeque<Frame<Bytes>> {
+        let Self::Frames(frames) = self else {
+            return VecDeque::new();
+        };
+        if !frames.fresh.is_empty() {
+            let chunk = mem::take(&mut frames.fresh).into_boxed_slice();
+            frames.sealed.push(chunk.into());
+        }
+        let data = frames.sealed.iter().cloned().map(Frame::data);
+        data.chain(frames.trailers.clone().map(Frame::trailers))
+            .collect()
+    }
+}
+
+impl Frames {
+    fn keep(&mut self, frame: &Frame<Bytes>, is_last: bool) -> bool {
+        let Some(data) = frame.data_ref() else {
+            self.trailers = frame.trailers_ref().cloned();
+            return true;
+        };
+        // A boxed `Full` is in memory already, so it is kept as it is, whatever its size.
+        let is_whole = self.len == 0 && is_last;
+        self.len += data.len();
+        if !(is_whole || self.len <= MAX_RECORDED) || !self.lease.grow(data.len()) {
+            return false;
+        }
+        if is_whole {
+            self.sealed.push(data.clone());
+        } else {
+            self.fresh.extend_from_slice(data);
+        }
+        true
+    }
+}

@@ -1,0 +1,111 @@
+//! A call's request body, across its attempts.
+
+use std::task::{Context, Poll};
+
+use tokio::time::Instant;
+
+use super::{
+    BodyFactory, Replay, ReplayBody, Source, factory::Checksum, recorded::Stream, tape::Tape,
+};
+use crate::{prepare::Snapshot, shared::Cap};
+
+pub(crate) struct Upload<B> {
+    source: Source<B>,
+    is_empty: bool,
+    is_sent: bool,
+}
+
+impl<B: ReplayBody> Upload<B> {
+    #[inline]
+    pub(crate) fn new(body: B, head: &Snapshot, held_bytes: &Cap) -> Self {
+        let Replay { source, is_empty } = body.into_replay();
+        if let Source::Stream(stream) = &source {
+            stream.lock().tape = match head.extension::<BodyFactory<B>>() {
+                Some(_) => Tape::Checksum(Checksum::default()),
+                None => Tape::empty(held_bytes.empty_lease()),
+            };
+        }
+        Self {
+            source,
+            is_empty,
+            is_sent: false,
+        }
+    }
+
+    /// The body for the next attempt. A stream must be reclaimed first, unless it is complete.
+    #[inline]
+    pub(crate) fn next(&mut self, head: &Snapshot) -> Option<B> {
+        let is_repeat = std::mem::replace(&mut self.is_sent, true);
+        Some(match &mut self.source {
+            Source::Clones(body, clone) => clone(body),
+            Source::Bytes(bytes, build) => build(bytes.clone()),
+            Source::Stream(stream) => {
+                if is_repeat && let Some(factory) = head.extension() {
+                    *stream = reopen(stream, factory)?;
+                }
+                stream.open()
+            }
+        })
+    }
+}
+
+fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<Stream<B>> {
+    let checksum = match &old.lock().tape {
+        Tape::Checksum(checksum) => checksum.next(),
+        Tape::Frames(_) | Tape::Lost => return None,
+    };
+    // A body that is no longer a stream, or is over before it starts, is not the same body.
+    let Replay {
+        source: Source::Stream(new),
+        is_empty: false,
+    } = (factory.0)().into_replay()
+    else {
+        return None;
+    };
+    new.lock().tape = Tape::Checksum(checksum);
+    Some(new)
+}
+
+impl<B> Upload<B> {
+    #[inline]
+    fn stream(&self) -> Option<&Stream<B>> {
+        match &self.source {
+            Source::Stream(stream) => Some(stream),
+            Source::Clones(..) | Source::Bytes(..) => None,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
+    pub(crate) fn is_replayable(&self) -> bool {
+        self.stream()
+            .is_none_or(|stream| stream.lock().is_replayable())
+    }
+
+    /// Whether all of the body is in memory, so that two attempts can send it at once.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.stream().is_none_or(|stream| {
+            let recording = stream.lock();
+            recording.ended && matches!(recording.tape, Tape::Frames(_))
+        })
+    }
+
+    /// Whether the caller's own stream has failed.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.stream().is_some_and(|stream| stream.lock().failed)
+    }
+
+    /// When a streamed body last moved on.
+    #[inline]
+    pub(crate) fn progress(&self) -> Option<Instant> {
+        self.stream()?.lock().progress
+    }
+
+    /// Takes the body back from earlier attempts, and says whether it can be sent again.
+    pub(crate) fn poll_reclaim(&self, cx: &mut Context<'_>) -> Poll<bool> {
+        self.stream()
+            .map_or(Poll::Ready(true), |stream| stream.poll_reclaim(cx))
+    }
+}

@@ -1,0 +1,164 @@
+//! Which bytes of which version a response body holds, so that two versions are never joined.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+
+#[derive(Debug)]
+pub(crate) struct Download {
+    validator: (HeaderName, HeaderValue),
+    encoding: Option<HeaderValue>,
+    /// The offset of the next byte.
+    position: u64,
+    /// The offset after the last byte that the caller is owed.
+    end: Option<u64>,
+    /// The length of the whole representation.
+    total: Option<u64>,
+}
+
+impl Download {
+    /// `None` if nothing could show that a later response is of the same version.
+    #[inline]
+    pub(crate) fn of(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+        let validator = strong_validator(headers)?;
+        let ranges = headers.get(header::ACCEPT_RANGES);
+        if ranges.is_some_and(|ranges| ranges.as_bytes().trim_ascii().eq_ignore_ascii_case(b"none"))
+        {
+            return None;
+        }
+        let (position, end, total) = match status {
+            StatusCode::OK => {
+                let length = content_length(headers);
+                (0, length, length)
+            }
+            StatusCode::PARTIAL_CONTENT => {
+                let range = ContentRange::of(headers)?;
+                (range.start, Some(range.end), range.total)
+            }
+            _ => return None,
+        };
+        Some(Self {
+            validator,
+            encoding: encoding(headers).cloned(),
+            position,
+            end,
+            total,
+        })
+    }
+
+    pub(super) fn position(&self) -> u64 {
+        self.position
+    }
+
+    pub(super) fn advance(&mut self, len: u64) {
+        self.position = self.position.saturating_add(len);
+    }
+
+    /// The bytes still to come, if the length is known.
+    pub(super) fn left(&self) -> Option<u64> {
+        Some(self.end?.saturating_sub(self.position))
+    }
+
+    /// The headers that ask for the rest.
+    pub(super) fn request(&self) -> [(HeaderName, HeaderValue); 2] {
+        let range = match self.end.filter(|end| Some(*end) != self.total) {
+            Some(end) => format!("bytes={}-{}", self.position, end.saturating_sub(1)),
+            None => format!("bytes={}-", self.position),
+        };
+        let range = HeaderValue::try_from(range).expect("digits are visible ASCII");
+        [
+            (header::RANGE, range),
+            (header::IF_RANGE, self.validator.1.clone()),
+        ]
+    }
+
+    /// Checks that a response goes on exactly where the download stopped, and gives the offset at
+    /// which its part ends. `exact_len` is what its body says of itself.
+    pub(super) fn join(
+        &mut self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        exact_len: Option<u64>,
+    ) -> Option<u64> {
+        let range = ContentRange::of(headers).filter(|_| status == StatusCode::PARTIAL_CONTENT)?;
+        let (name, value) = &self.validator;
+        // A server need not repeat `Last-Modified` in answer to `If-Range`, but one that ignores
+        // `If-Range` looks the same. So the validator must be there.
+        let same_version = headers.get(name) == Some(value)
+            && encoding(headers) == self.encoding.as_ref()
+            && self
+                .total
+                .zip(range.total)
+                .is_none_or(|(ours, theirs)| ours == theirs);
+        // A decoder beneath the layer removes the length, and makes our offsets meaningless.
+        let same_bytes = match content_length(headers).or(exact_len) {
+            Some(length) => length == range.end - range.start,
+            None => self.end.is_some(),
+        };
+        // With no length from either side, a part that stops short would look like the end.
+        let end = self.end.or(range.total)?;
+        if !(same_version && same_bytes && range.start == self.position && range.end <= end) {
+            return None;
+        }
+        self.end = Some(end);
+        self.total = self.total.or(range.total);
+        Some(range.end)
+    }
+}
+
+#[inline]
+fn strong_validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
+    if let Some(tag) = headers.get(header::ETAG) {
+        let is_strong = matches!(tag.as_bytes().trim_ascii(), [b'"', .., b'"']);
+        return is_strong.then(|| (header::ETAG, tag.clone()));
+    }
+    // A date is strong only if the content could not have changed again within its second.
+    let modified = headers.get(header::LAST_MODIFIED)?;
+    let date = |value: &HeaderValue| httpdate::parse_http_date(value.to_str().ok()?).ok();
+    let age = date(headers.get(header::DATE)?)?
+        .duration_since(date(modified)?)
+        .ok()?;
+    (age >= Duration::from_secs(1)).then(|| (header::LAST_MODIFIED, modified.clone()))
+}
+
+fn encoding(headers: &HeaderMap) -> Option<&HeaderValue> {
+    let encoding = headers.get(header::CONTENT_ENCODING)?;
+    (!encoding.as_bytes().eq_ignore_ascii_case(b"identity")).then_some(encoding)
+}
+
+fn content_length(headers: &HeaderMap) -> Option<u64> {
+    number(headers.get(header::CONTENT_LENGTH)?.to_str().ok()?)
+}
+
+fn number(text: &str) -> Option<u64> {
+    text.trim().parse().ok()
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct ContentRange {
+    start: u64,
+    /// The offset after the last byte.
+    end: u64,
+    total: Option<u64>,
+}
+
+impl ContentRange {
+    fn of(headers: &HeaderMap) -> Option<Self> {
+        let text = headers.get(header::CONTENT_RANGE)?.to_str().ok()?;
+        let (unit, rest) = text.trim().split_once([' ', '='])?;
+        let (range, total) = rest.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let range = Self {
+            start: number(first)?,
+            end: number(last)?.checked_add(1)?,
+            total: match total.trim() {
+                "*" => None,
+                total => Some(number(total)?),
+            },
+        };
+        let is_valid = unit.eq_ignore_ascii_case("bytes")
+            && range.start < range.end
+            && range.total.is_none_or(|total| range.end <= total);
+        is_valid.then_some(range)
+    }
+}

@@ -1,0 +1,108 @@
+//! A response body in the layer's hands, until it is returned or let go.
+
+use std::{
+    mem,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use tower::BoxError;
+
+use super::{BodyError, Extras, Item, ResponseBody, Source};
+
+pub(crate) struct Held<R> {
+    read: Vec<u8>,
+    /// What came after `read`: the rest of a chunk, trailers, or an error.
+    next: Option<Item>,
+    source: Source<R>,
+}
+
+impl<R> Held<R> {
+    pub(crate) fn new(body: R) -> Self {
+        Self {
+            read: Vec::new(),
+            next: None,
+            source: Source::Inline { body },
+        }
+    }
+
+    pub(crate) fn from_bytes(bytes: Bytes) -> Self {
+        Self {
+            read: Vec::new(),
+            next: (!bytes.is_empty()).then(|| Ok(Frame::data(bytes))),
+            source: Source::Ended,
+        }
+    }
+
+    pub(crate) fn read(&self) -> &[u8] {
+        &self.read
+    }
+
+    /// Takes the error at which the reading stopped, if it did.
+    pub(crate) fn take_error(&mut self) -> Option<BodyError> {
+        self.next.take_if(|next| next.is_err())?.err()
+    }
+
+    /// Lets go of the connection and of all that is unread. The body then ends in an error.
+    pub(crate) fn discard_rest(&mut self) {
+        self.read.shrink_to_fit();
+        if !matches!(mem::replace(&mut self.source, Source::Ended), Source::Ended) {
+            self.next = Some(Err(BodyError::discarded()));
+        }
+    }
+
+    pub(crate) fn into_body(self) -> ResponseBody<R> {
+        let read = (!self.read.is_empty()).then(|| Ok(Frame::data(self.read.into())));
+        let extras = Extras {
+            queued: read.into_iter().chain(self.next).collect(),
+            ..Extras::default()
+        };
+        ResponseBody {
+            source: self.source,
+            extras: (!extras.queued.is_empty()).then(|| Box::new(extras)),
+            ..ResponseBody::default()
+        }
+    }
+}
+
+impl<R> Held<R>
+where
+    R: Body,
+    R::Error: Into<BoxError>,
+{
+    /// Reads until the body ends, fails or passes `limit` bytes.
+    pub(crate) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+        self.source = match mem::replace(&mut self.source, Source::Ended) {
+            Source::Inline { body } if body.is_end_stream() => Source::Ended,
+            Source::Inline { body } => Source::Boxed {
+                body: Box::pin(body),
+            },
+            other => other,
+        };
+        let Source::Boxed { body } = &mut self.source else {
+            return Poll::Ready(());
+        };
+        loop {
+            let mut data = match ready!(super::poll_bytes(body.as_mut(), cx)) {
+                Some(Ok(frame)) if frame.is_data() => frame.into_data().unwrap_or_default(),
+                end => {
+                    self.next = end;
+                    self.source = Source::Ended;
+                    return Poll::Ready(());
+                }
+            };
+            let within = data.split_to(data.len().min(limit - self.read.len()));
+            self.read.extend_from_slice(&within);
+            if !data.is_empty() {
+                self.next = Some(Ok(Frame::data(data)));
+                return Poll::Ready(());
+            }
+            if within.is_empty() {
+                // Empty frames get no nearer the limit, so the caller's timer needs a turn.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+    }
+}

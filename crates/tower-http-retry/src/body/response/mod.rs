@@ -1,0 +1,244 @@
+//! The response body that the caller gets.
+
+mod download;
+mod error;
+mod held;
+mod resume;
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep};
+use tower::BoxError;
+
+pub(crate) use download::Download;
+pub use error::BodyError;
+pub(crate) use held::Held;
+use resume::Resume;
+pub(crate) use resume::{Reopen, Reopening};
+
+use crate::time::When;
+
+type Item = Result<Frame<Bytes>, BodyError>;
+
+pin_project! {
+    /// The body of a response that came through the layer.
+    ///
+    /// It yields all of the inner body, with whatever the layer read to classify it. It ends in an
+    /// error when the call's deadline passes. A download that is cut off resumes, if the server's
+    /// validator shows that the rest belongs to the same version.
+    pub struct ResponseBody<R> {
+        #[pin]
+        source: Source<R>,
+        deadline: When,
+        is_grpc: bool,
+        // Boxed, since most bodies need none of it.
+        extras: Option<Box<Extras<R>>>,
+    }
+}
+
+pin_project! {
+    #[project = SourceProj]
+    enum Source<R> {
+        Inline { #[pin] body: R },
+        // A body that was polled before it was handed over cannot move.
+        Boxed { body: Pin<Box<R>> },
+        Ended,
+    }
+}
+
+struct Extras<R> {
+    /// What the layer has read already.
+    queued: VecDeque<Item>,
+    timer: Option<Pin<Box<Sleep>>>,
+    resume: Option<Resume<R>>,
+}
+
+impl<R> Default for Extras<R> {
+    fn default() -> Self {
+        Self {
+            queued: VecDeque::new(),
+            timer: None,
+            resume: None,
+        }
+    }
+}
+
+impl<R> ResponseBody<R> {
+    #[inline]
+    pub(crate) fn new(body: R) -> Self {
+        Self {
+            source: Source::Inline { body },
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn set_deadline(&mut self, deadline: When, is_grpc: bool) {
+        self.deadline = deadline;
+        self.is_grpc = is_grpc;
+    }
+
+    pub(crate) fn resume_with(&mut self, mut download: Download, call: Box<dyn Reopen<R>>) {
+        download.advance(self.queued_len());
+        self.extras.get_or_insert_default().resume = Some(Resume::new(download, call));
+    }
+
+    fn queued(&self) -> impl Iterator<Item = &Item> {
+        self.extras.iter().flat_map(|extras| &extras.queued)
+    }
+
+    fn queued_len(&self) -> u64 {
+        let data = self.queued().flatten().filter_map(Frame::data_ref);
+        data.map(|data| data.len() as u64).sum()
+    }
+
+    /// The download, once it has been cut. The source then holds a part of it, or nothing.
+    fn resumed(&self) -> Option<&Download> {
+        self.extras.as_ref()?.resume.as_ref()?.resumed()
+    }
+}
+
+/// An empty body, which tower-http's timeout layer needs for its own responses.
+impl<R> Default for ResponseBody<R> {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            source: Source::Ended,
+            deadline: When::Never,
+            is_grpc: false,
+            extras: None,
+        }
+    }
+}
+
+impl<R> Source<R>
+where
+    R: Body,
+    R::Error: Into<BoxError>,
+{
+    fn get(&self) -> Option<&R> {
+        match self {
+            Self::Inline { body } => Some(body),
+            Self::Boxed { body } => Some(body),
+            Self::Ended => None,
+        }
+    }
+
+    #[inline]
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        match self.project() {
+            SourceProj::Inline { body } => poll_bytes(body, cx),
+            SourceProj::Boxed { body } => poll_bytes(body.as_mut(), cx),
+            SourceProj::Ended => Poll::Ready(None),
+        }
+    }
+}
+
+#[inline]
+fn poll_bytes<R>(body: Pin<&mut R>, cx: &mut Context<'_>) -> Poll<Option<Item>>
+where
+    R: Body,
+    R::Error: Into<BoxError>,
+{
+    body.poll_frame(cx)
+        .map_ok(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))
+        .map_err(|error| BodyError::cut(error.into()))
+}
+
+impl<R> ResponseBody<R>
+where
+    R: Body,
+    R::Error: Into<BoxError>,
+{
+    /// The next frame from the server, or `Err` once the deadline has passed.
+    fn poll_in_time(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        let is_over = self.is_end_stream();
+        let mut this = self.project();
+        let is_late = matches!(*this.deadline, When::At(at) if at <= Instant::now());
+        if is_late && is_over {
+            return Poll::Ready(None);
+        }
+        let resume = this
+            .extras
+            .as_mut()
+            .and_then(|extras| extras.resume.as_mut());
+        let next = match resume {
+            _ if is_late => return Poll::Ready(Some(Err(BodyError::deadline(*this.is_grpc)))),
+            Some(resume) => resume.poll_frame(this.source.as_mut(), cx),
+            None => this.source.poll_frame(cx),
+        };
+        if let (Poll::Pending, When::At(at)) = (&next, *this.deadline) {
+            let timer = &mut this.extras.get_or_insert_default().timer;
+            let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
+            ready!(timer.as_mut().poll(cx));
+            return Poll::Ready(Some(Err(BodyError::deadline(*this.is_grpc))));
+        }
+        next
+    }
+}
+
+impl<R> Body for ResponseBody<R>
+where
+    R: Body,
+    R::Error: Into<BoxError>,
+{
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        let extras = self.as_mut().project().extras;
+        if let Some(item) = extras.as_mut().and_then(|extras| extras.queued.pop_front()) {
+            return Poll::Ready(Some(item));
+        }
+        let next = ready!(self.as_mut().poll_in_time(cx));
+        if !matches!(next, Some(Ok(_))) {
+            // The connection is let go now, however long the caller keeps this body.
+            self.set(Self::default());
+        }
+        Poll::Ready(next)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.queued().next().is_none()
+            && self
+                .resumed()
+                .is_none_or(|download| download.left() == Some(0))
+            && self.source.get().is_none_or(R::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = match self.resumed() {
+            Some(download) => download
+                .left()
+                .map_or_else(SizeHint::new, SizeHint::with_exact),
+            None => self
+                .source
+                .get()
+                .map_or(SizeHint::with_exact(0), R::size_hint),
+        };
+        let queued = self.queued_len();
+        let is_all_data = self
+            .queued()
+            .all(|item| item.as_ref().is_ok_and(Frame::is_data));
+        let mut hint = SizeHint::new();
+        hint.set_lower(rest.lower().saturating_add(queued));
+        if let Some(upper) = rest.upper().filter(|_| is_all_data) {
+            hint.set_upper(upper.saturating_add(queued));
+        }
+        hint
+    }
+}
+
+impl<R> fmt::Debug for ResponseBody<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,124 @@
+//! The `tracing` events. They name the origin, and never a path, query, user info or body.
+
+use std::time::Duration;
+
+use http::{HeaderName, StatusCode};
+use tower_http::request_id::RequestId;
+use tracing::Level;
+
+use super::{Attempt, Outcome, Report, StopReason};
+use crate::{decide, prepare::Snapshot};
+
+const TARGET: &str = "tower_http_retry";
+static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// An event with the fields that every one has, under OpenTelemetry's names where it has one.
+macro_rules! call_event {
+    ($level:expr, $head:expr, $request_id:expr, $attempt:expr, $($rest:tt)*) => {{
+        let (head, attempt): (&Snapshot, Option<&Attempt>) = ($head, $attempt);
+        tracing::event!(
+            target: TARGET,
+            $level,
+            request_id = $request_id,
+            http.request.method = head.method().as_str(),
+            server.address = head.uri().host(),
+            server.port = decide::port(head.uri()),
+            attempt = attempt.map(|attempt| attempt.number),
+            http.request.resend_count = attempt.and_then(resend_count),
+            http.response.status_code = attempt.and_then(status).map(|status| status.as_u16()),
+            "error.type" = attempt.and_then(error_type),
+            connect_ms = attempt.and_then(|attempt| attempt.connect_time).map(millis),
+            $($rest)*
+        )
+    }};
+}
+
+pub(crate) fn request_id(head: &Snapshot) -> String {
+    let id = match head.extension::<RequestId>().map(RequestId::header_value) {
+        Some(id) => (!id.is_sensitive()).then(|| id.as_bytes()),
+        None => head
+            .header(&X_REQUEST_ID)
+            .filter(|_| !head.is_sensitive(&X_REQUEST_ID)),
+    };
+    id.map_or_else(random_id, |id| String::from_utf8_lossy(id).into_owned())
+}
+
+pub(super) fn random_id() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
+pub(crate) fn attempt_failed(head: &Snapshot, request_id: &str, attempt: &Attempt) {
+    call_event!(
+        Level::INFO,
+        head,
+        request_id,
+        Some(attempt),
+        elapsed_ms = millis(attempt.elapsed),
+        wait_ms = attempt.wait.map(millis),
+        "attempt failed"
+    );
+}
+
+/// Whether the end of a first-try success is logged, and so worth a report.
+#[inline]
+pub(crate) fn wants_every_call() -> bool {
+    tracing::event_enabled!(target: TARGET, Level::DEBUG)
+}
+
+pub(crate) fn call_ended(head: &Snapshot, report: &Report, key_is_sensitive: bool) {
+    macro_rules! ended {
+        ($level:expr) => {
+            call_event!(
+                $level,
+                head,
+                report.request_id(),
+                report.history.last(),
+                elapsed_ms = millis(report.elapsed),
+                budget_wait_ms = nonzero_millis(report.budget_wait),
+                pacer_wait_ms = nonzero_millis(report.pacer_wait),
+                retry_after_ms = report.retry_after.map(millis),
+                stop_reason = report.stop_reason.as_str(),
+                may_have_applied = report.may_have_applied,
+                idempotency_key = report.idempotency_key().filter(|_| !key_is_sensitive),
+                "call ended"
+            )
+        };
+    }
+    let was_answered = report.history.last().and_then(status).is_some();
+    match report.stop_reason {
+        _ if report.is_first_try_success() => ended!(Level::DEBUG),
+        StopReason::Succeeded | StopReason::Verified | StopReason::Cancelled => ended!(Level::INFO),
+        // A 404 is an answer, and for the caller to judge.
+        StopReason::NotRetryable if was_answered => ended!(Level::INFO),
+        _ => ended!(Level::WARN),
+    }
+}
+
+fn resend_count(attempt: &Attempt) -> Option<u32> {
+    (attempt.number > 1).then(|| attempt.number - 1)
+}
+
+fn status(attempt: &Attempt) -> Option<StatusCode> {
+    match attempt.outcome {
+        Outcome::Status(status) => Some(status),
+        Outcome::Grpc(_) => Some(StatusCode::OK),
+        Outcome::Error(_) | Outcome::Abandoned => None,
+    }
+}
+
+fn error_type(attempt: &Attempt) -> Option<String> {
+    match attempt.outcome {
+        Outcome::Status(status) if status.as_u16() >= 400 => Some(status.as_str().to_owned()),
+        Outcome::Grpc(code @ 1..) => Some(format!("grpc_{code}")),
+        Outcome::Error(kind) => Some(kind.as_str().to_owned()),
+        Outcome::Status(_) | Outcome::Grpc(0) | Outcome::Abandoned => None,
+    }
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1000.0
+}
+
+fn nonzero_millis(time: Duration) -> Option<f64> {
+    (!time.is_zero()).then(|| millis(time))
+}

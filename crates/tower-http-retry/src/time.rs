@@ -1,0 +1,48 @@
+//! Instants that cannot overflow.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Anything further off counts as never, which keeps every sum inside what a clock can hold.
+const HORIZON: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
+
+/// A moment that may never come. `Never` sorts last, so `min` picks the limit that binds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum When {
+    At(Instant),
+    Never,
+}
+
+impl When {
+    #[inline]
+    pub(crate) fn after(start: Instant, span: Duration) -> Self {
+        if span > HORIZON {
+            Self::Never
+        } else {
+            Self::At(start + span)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_passed(self, now: Instant) -> bool {
+        self <= Self::At(now)
+    }
+
+    /// The time left: zero once passed, `Duration::MAX` for never.
+    pub(crate) fn left(self, now: Instant) -> Duration {
+        match self {
+            Self::At(at) => at.saturating_duration_since(now),
+            Self::Never => Duration::MAX,
+        }
+    }
+
+    /// The instant `margin` before this one, kept between `now` and the horizon.
+    #[inline]
+    pub(crate) fn less(self, margin: Duration, now: Instant) -> Instant {
+        match self {
+            Self::At(at) => at.checked_sub(margin).map_or(now, |at| at.max(now)),
+            Self::Never => now + HORIZON,
+        }
+    }
+}
