@@ -1,0 +1,165 @@
+//! What the layer logs, and what it must never log.
+
+use std::{
+    io,
+    sync::{Arc, Mutex, Once},
+};
+
+use http::{HeaderValue, Request};
+use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower_http_retry::RetryLayer;
+use tracing::{Level, subscriber::NoSubscriber};
+
+use crate::mock::*;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+async fn logged(level: Level, run: impl Future) -> Vec<String> {
+    // With a single subscriber, tracing caches the verdict of whichever thread reaches an event
+    // first. Other tests run meanwhile with none.
+    static SECOND_SUBSCRIBER: Once = Once::new();
+    SECOND_SUBSCRIBER.call_once(|| std::mem::forget(tracing::Dispatch::new(NoSubscriber::new())));
+
+    let log = Log::default();
+    let writer = log.clone();
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .without_time();
+    let _guard =
+        tracing::subscriber::set_default(subscriber.with_writer(move || writer.clone()).finish());
+    run.await;
+    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    text.lines().map(|line| line.trim().to_owned()).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn there_is_one_event_for_each_failed_attempt_and_one_for_the_end() {
+    let mock = Mock::new([
+        refused().after(millis(5)),
+        status(429).after(millis(20)),
+        reset(),
+    ]);
+    let request = request("POST")
+        .header("x-request-id", "r-1")
+        .header("idempotency-key", "k-1");
+    let lines = logged(
+        Level::TRACE,
+        mock.send(&fixed(secs(1)).build(), request.empty()),
+    )
+    .await;
+    let call =
+        r#"request_id="r-1" http.request.method="POST" server.address="api.test" server.port=80"#;
+    let failed = format!("INFO tower_http_retry: attempt failed {call}");
+    let third = r#"attempt=3 http.request.resend_count=2 error.type="transport""#;
+    assert_eq!(
+        lines,
+        [
+            format!(
+                r#"{failed} attempt=1 error.type="connect" connect_ms=5.0 elapsed_ms=5.0 wait_ms=1000.0"#
+            ),
+            format!(
+                r#"{failed} attempt=2 http.request.resend_count=1 http.response.status_code=429 error.type="429" elapsed_ms=20.0 wait_ms=1000.0"#
+            ),
+            format!("{failed} {third} elapsed_ms=0.0"),
+            format!(
+                r#"WARN tower_http_retry: call ended {call} {third} elapsed_ms=2025.0 stop_reason="not_repeatable" may_have_applied=true idempotency_key="k-1""#
+            ),
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_try_success_shows_only_at_debug_and_still_has_no_report() {
+    let healthy = || async {
+        let response = Mock::new([status(200)])
+            .send(&RetryLayer::new(), get())
+            .await
+            .unwrap();
+        assert!(response.extensions().is_empty());
+    };
+    assert!(logged(Level::INFO, healthy()).await.is_empty());
+    let lines = logged(Level::DEBUG, healthy()).await;
+    assert!(
+        lines.len() == 1 && lines[0].contains(r#"stop_reason="succeeded""#),
+        "{lines:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_dropped_after_sending_logs_its_key() {
+    let (mock, layer) = (Mock::new([stall()]), RetryLayer::new());
+    let lines = logged(
+        Level::INFO,
+        tokio::time::timeout(secs(1), mock.send(&layer, post())),
+    )
+    .await;
+    let end = format!(
+        r#"stop_reason="cancelled" may_have_applied=true idempotency_key="{}""#,
+        mock.sent("idempotency-key")[0]
+    );
+    assert!(lines.len() == 1 && lines[0].ends_with(&end), "{lines:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_secret_reaches_a_log_an_error_or_debug() {
+    let mut sensitive = HeaderValue::from_static("s3cr3t");
+    sensitive.set_sensitive(true);
+    let leaky = Request::put("https://me:s3cr3t@files.test/s3cr3t?sig=s3cr3t")
+        .header("authorization", "Bearer s3cr3t")
+        .header("idempotency-key", &sensitive)
+        .header("x-request-id", &sensitive)
+        .body(Body::from("s3cr3t"))
+        .unwrap();
+    let mut shown = Vec::new();
+    let lines = logged(Level::TRACE, async {
+        for reply in [
+            reset(),
+            status(503).header("set-cookie", "s3cr3t").body("s3cr3t"),
+        ] {
+            let layer = RetryLayer::new();
+            let inner = ServiceBuilder::new()
+                .map_err(|_| io::Error::new(io::ErrorKind::ConnectionReset, "s3cr3t"));
+            let mut client = layer.layer(inner.service(Mock::new([reply])));
+            let call = tower::Service::call(client.ready().await.unwrap(), leaky.clone());
+            shown.push(format!("{layer:?} {client:?} {call:?}"));
+            let answer = call.await;
+            shown.push(format!("{0} {0:?}", report(&answer)));
+            shown.push(match answer {
+                Ok(response) => format!("{:?}", response.body()),
+                Err(error) => format!("{error} {error:?} {error:#?}"),
+            });
+        }
+    })
+    .await;
+    assert_eq!(lines.len(), 10);
+    for text in lines.iter().chain(&shown) {
+        assert!(!text.contains("s3cr3t"), "{text}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_id_stays_one_field() {
+    let odd = request("GET")
+        .header("x-request-id", "a\" stop_reason=\"succeeded\t")
+        .empty();
+    let lines = logged(
+        Level::INFO,
+        Mock::new([status(404)]).send(&RetryLayer::new(), odd),
+    )
+    .await;
+    assert!(
+        lines[0].contains(r#"request_id="a\" stop_reason=\"succeeded\t" "#),
+        "{lines:?}"
+    );
+}
