@@ -64,7 +64,7 @@ async fn past_the_cap_on_waiting_calls_a_call_gets_its_response_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn past_the_cap_on_held_bytes_a_call_gets_its_response_at_once() {
-    let reply = hinted(503, "5").body(vec![b' '; 64 << 10]);
+    let reply = hinted(503, "5").body(vec![b'x'; 64 << 10]);
     assert_eq!(turned_away(4096 + 3, reply).await, 3);
 }
 

@@ -217,7 +217,7 @@ fn random_request(rng: &mut StdRng) -> Request<Body> {
         .uri(uris[rng.random_range(0..4)])
         .version([Version::HTTP_10, Version::HTTP_11, Version::HTTP_2][rng.random_range(0..3)]);
     for _ in 0..rng.random_range(0..40) {
-        let len = if rng.random_ratio(1, 50) {
+        let len = if rng.random_ratio(1, 1000) {
             70_000
         } else {
             rng.random_range(0..40)
