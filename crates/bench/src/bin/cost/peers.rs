@@ -1,0 +1,53 @@
+//! Other retry crates. Neither has a deadline, a key or a budget, so neither pays for one.
+
+use backon::{ExponentialBuilder, Retryable};
+use futures_util::{FutureExt, future::BoxFuture};
+use http::Extensions;
+use reqwest_middleware::{ClientBuilder, Next};
+use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
+use tower::BoxError;
+
+use crate::{
+    rig::calls::read,
+    workload::{RETRIES, Shape, respond},
+};
+
+/// backon retries a closure, which has to clone the request that it was handed.
+pub(crate) async fn backon(shape: Shape, calls: usize) -> Result<(), BoxError> {
+    let backoff = ExponentialBuilder::new().with_max_times(RETRIES as usize);
+    for _ in 0..calls {
+        let request = shape.request();
+        let attempt = || respond(request.clone());
+        read(attempt.retry(backoff).await?).await?;
+    }
+    Ok(())
+}
+
+/// A reqwest-middleware client whose last middleware answers in place of the network.
+pub(crate) async fn reqwest(retry: bool, shape: Shape, calls: usize) -> Result<(), BoxError> {
+    let mut client = ClientBuilder::new(reqwest::Client::new());
+    if retry {
+        let backoff = ExponentialBackoff::builder().build_with_max_retries(RETRIES);
+        client = client.with(RetryTransientMiddleware::new_with_policy(backoff));
+    }
+    let client = client.with(upstream).build();
+    for _ in 0..calls {
+        let request = shape.request().map(into_bytes).try_into()?;
+        read(http::Response::from(client.execute(request).await?)).await?;
+    }
+    Ok(())
+}
+
+fn into_bytes(body: http_body_util::Full<bytes::Bytes>) -> bytes::Bytes {
+    body.into_inner().unwrap_or_default()
+}
+
+fn upstream<'a>(
+    request: reqwest::Request,
+    _: &'a mut Extensions,
+    _: Next<'a>,
+) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+    respond(request)
+        .map(|answer| Ok(answer.expect("it is healthy").map(into_bytes).into()))
+        .boxed()
+}

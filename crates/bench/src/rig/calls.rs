@@ -1,0 +1,42 @@
+//! The two ends of a measured call.
+
+use std::{future::poll_fn, hint::black_box, mem, pin::pin, task::Poll};
+
+use bytes::Buf;
+use http::Response;
+use http_body::Body;
+use http_body_util::BodyExt;
+use tower::BoxError;
+
+/// Stands for the network: a real call is pending at least once, which is when timers are armed.
+pub(crate) fn pending_once() -> impl Future<Output = ()> {
+    let mut first = true;
+    poll_fn(move |cx| {
+        if !mem::take(&mut first) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+}
+
+/// Reads a body to its end, and returns its length.
+pub(crate) async fn drain(body: impl Body<Error: Into<BoxError>>) -> Result<usize, BoxError> {
+    let mut body = pin!(body);
+    let mut length = 0;
+    while let Some(frame) = body.frame().await {
+        let frame = black_box(frame.map_err(Into::into)?);
+        length += frame.data_ref().map_or(0, Buf::remaining);
+    }
+    Ok(length)
+}
+
+/// Reads a response to its end. A failure must not pass for a quick call, so it is an error.
+pub(crate) async fn read(
+    response: Response<impl Body<Error: Into<BoxError>>>,
+) -> Result<usize, BoxError> {
+    if !response.status().is_success() {
+        return Err(format!("the call ended in {}", response.status()).into());
+    }
+    drain(response.into_body()).await
+}

@@ -1,0 +1,5 @@
+//! What the `cost` and `wide` benchmarks share.
+
+pub(crate) mod calls;
+pub(crate) mod table;
+pub(crate) mod valgrind;
