@@ -1,5 +1,6 @@
 //! How each type of request body is sent again.
 
+mod checksum;
 mod factory;
 mod recorded;
 mod tape;

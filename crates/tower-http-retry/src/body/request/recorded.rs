@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use super::tape::Tape;
+use crate::body::data_len;
 
 /// Shared by the call and each attempt's reader, which hyper polls from a task of its own.
 pub(super) struct Recording<T: ?Sized> {
@@ -23,9 +24,9 @@ pub(super) struct Recording<T: ?Sized> {
     generation: u32,
     readers: usize,
     started: bool,
-    /// A replay claims a length only if the stream did. It would change the framing, and on HTTP/1
-    /// drop the trailers.
-    was_sized: bool,
+    /// What the stream said of its length before it was read. Each attempt says the same: a length
+    /// learned since would change the framing, and on HTTP/1 drop the trailers.
+    size: SizeHint,
     pub(super) ended: bool,
     /// hyper reports a body's error as a plain reset on HTTP/2, so it is noted here.
     pub(super) failed: bool,
@@ -74,7 +75,7 @@ impl<B: 'static> Stream<B> {
             generation: 0,
             readers: 0,
             started: false,
-            was_sized: source.size_hint().exact().is_some(),
+            size: source.size_hint(),
             ended: source.is_end_stream(),
             failed: false,
             progress: None,
@@ -138,6 +139,8 @@ pub struct Recorded<T> {
     replay: VecDeque<Frame<Bytes>>,
     /// Whether the stream has more, after `replay`.
     live: bool,
+    size: SizeHint,
+    yielded: u64,
 }
 
 impl<T> Recorded<T> {
@@ -148,6 +151,8 @@ impl<T> Recorded<T> {
             generation: recording.generation,
             replay: recording.tape.rewind(),
             live: !recording.ended,
+            size: recording.size.clone(),
+            yielded: 0,
             recording: shared.clone(),
         }
     }
@@ -173,6 +178,7 @@ where
             return abort("a later attempt has taken over the request body");
         }
         if let Some(frame) = this.replay.pop_front() {
+            this.yielded += data_len(&frame);
             return Poll::Ready(Some(Ok(frame)));
         }
         if recording.failed {
@@ -206,6 +212,7 @@ where
         recording.started = true;
         recording.ended = is_last;
         this.live = !is_last;
+        this.yielded += frame.as_ref().map_or(0, data_len);
         if is_last || !recording.is_replayable() {
             recording.wake_call();
         }
@@ -217,18 +224,10 @@ where
     }
 
     fn size_hint(&self) -> SizeHint {
-        let data = self.replay.iter().filter_map(Frame::data_ref);
-        let replay: u64 = data.map(|data| data.len() as u64).sum();
-        let recording = lock(&self.recording);
-        let rest = match self.live {
-            false => SizeHint::with_exact(0),
-            true if recording.generation == self.generation => recording.source.size_hint(),
-            true => SizeHint::new(),
-        };
         let mut hint = SizeHint::new();
-        hint.set_lower(rest.lower().saturating_add(replay));
-        if let Some(upper) = rest.upper().filter(|_| recording.was_sized) {
-            hint.set_upper(upper.saturating_add(replay));
+        hint.set_lower(self.size.lower().saturating_sub(self.yielded));
+        if let Some(upper) = self.size.upper() {
+            hint.set_upper(upper.saturating_sub(self.yielded));
         }
         hint
     }

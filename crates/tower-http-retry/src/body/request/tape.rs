@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 
-use super::factory::Checksum;
+use super::checksum::Checksum;
 use crate::shared::Lease;
 
 /// The most that is kept of one stream.
@@ -50,10 +50,7 @@ impl Tape {
                 }
                 true
             }
-            Self::Checksum(checksum) => {
-                let data = frame.and_then(Frame::data_ref);
-                checksum.accepts(data.map_or(&[], |data| data), is_last)
-            }
+            Self::Checksum(checksum) => checksum.accepts(frame, is_last),
             Self::Lost => true,
         }
     }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use tokio::time::Instant;
 
 use super::{
-    BodyFactory, Replay, ReplayBody, Source, factory::Checksum, recorded::Stream, tape::Tape,
+    BodyFactory, Replay, ReplayBody, Source, checksum::Checksum, recorded::Stream, tape::Tape,
 };
 use crate::{prepare::Snapshot, shared::Cap};
 
@@ -50,9 +50,12 @@ impl<B: ReplayBody> Upload<B> {
 }
 
 fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<Stream<B>> {
-    let checksum = match &old.lock().tape {
-        Tape::Checksum(checksum) => checksum.next(),
-        Tape::Frames(_) | Tape::Lost => return None,
+    let (checksum, progress) = {
+        let old = old.lock();
+        let Tape::Checksum(checksum) = &old.tape else {
+            return None;
+        };
+        (checksum.next(), old.progress)
     };
     // A body that is no longer a stream, or is over before it starts, is not the same body.
     let Replay {
@@ -63,6 +66,8 @@ fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<St
         return None;
     };
     new.lock().tape = Tape::Checksum(checksum);
+    // Or `max_elapsed` would count from the first send again, and may have passed long ago.
+    new.lock().progress = progress;
     Some(new)
 }
 

@@ -24,7 +24,7 @@ pub(crate) use held::Held;
 use resume::Resume;
 pub(crate) use resume::{Reopen, Reopening};
 
-use crate::time::When;
+use crate::{body::data_len, time::When};
 
 type Item = Result<Frame<Bytes>, BodyError>;
 
@@ -96,8 +96,7 @@ impl<R> ResponseBody<R> {
     }
 
     fn queued_len(&self) -> u64 {
-        let data = self.queued().flatten().filter_map(Frame::data_ref);
-        data.map(|data| data.len() as u64).sum()
+        self.queued().flatten().map(data_len).sum()
     }
 
     /// The download, once it has been cut. The source then holds a part of it, or nothing.
