@@ -37,6 +37,11 @@ impl Download {
             }
             _ => return None,
         };
+        // A decoder beneath the layer leaves just these traces. A 206 need not name its encoding
+        // again, and its encoded bytes would then be joined to decoded ones.
+        if end.is_none() && encoding(headers).is_none() && varies_by_encoding(headers) {
+            return None;
+        }
         Some(Self {
             validator,
             encoding: encoding(headers).cloned(),
@@ -126,6 +131,14 @@ fn encoding(headers: &HeaderMap) -> Option<&HeaderValue> {
     (!encoding.as_bytes().eq_ignore_ascii_case(b"identity")).then_some(encoding)
 }
 
+fn varies_by_encoding(headers: &HeaderMap) -> bool {
+    let lines = headers.get_all(header::VARY).iter();
+    lines
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .any(|name| name == b"*" || name.eq_ignore_ascii_case(b"accept-encoding"))
+}
+
 fn content_length(headers: &HeaderMap) -> Option<u64> {
     number(headers.get(header::CONTENT_LENGTH)?.to_str().ok()?)
 }
@@ -160,5 +173,40 @@ impl ContentRange {
             && range.start < range.end
             && range.total.is_none_or(|total| range.end <= total);
         is_valid.then_some(range)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &'static str) -> Option<(u64, u64, Option<u64>)> {
+        let field = (header::CONTENT_RANGE, HeaderValue::from_static(text));
+        let range = ContentRange::of(&HeaderMap::from_iter([field]))?;
+        Some((range.start, range.end, range.total))
+    }
+
+    #[test]
+    fn reads_content_range_as_servers_write_it() {
+        for text in ["bytes 3-8/9", "Bytes=3-8/9", " BYTES  3 - 8 / 9 "] {
+            assert_eq!(read(text), Some((3, 9, Some(9))), "{text:?}");
+        }
+        assert_eq!(read("bytes 0-0/*"), Some((0, 1, None)));
+    }
+
+    #[test]
+    fn refuses_a_content_range_that_names_no_bytes() {
+        for text in [
+            "",
+            "bytes */9",
+            "bytes 3-8",
+            "bytes 8-3/9",
+            "bytes 3-9/9",
+            "bytes -3-8/9",
+            "items 3-8/9",
+            "bytes 0-18446744073709551615/*",
+        ] {
+            assert_eq!(read(text), None, "{text:?}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-use std::{error::Error as StdError, fmt};
+use std::{error::Error as StdError, fmt, iter};
 
 use tower::BoxError;
 
@@ -41,6 +41,12 @@ impl BodyError {
             kind: Kind::Discarded,
             source: None,
         }
+    }
+
+    pub(super) fn is_from_layer_beneath(&self) -> bool {
+        // Bounded, in case a foreign error is its own source.
+        let mut causes = iter::successors(self.source(), |&cause| cause.source()).take(64);
+        causes.any(|cause| cause.is::<Self>())
     }
 
     /// Whether it was the call's deadline that ended the body.

@@ -44,14 +44,6 @@ impl<R> Held<R> {
         self.next.take_if(|next| next.is_err())?.err()
     }
 
-    /// Lets go of the connection and of all that is unread. The body then ends in an error.
-    pub(crate) fn discard_rest(&mut self) {
-        self.read.shrink_to_fit();
-        if !matches!(mem::replace(&mut self.source, Source::Ended), Source::Ended) {
-            self.next = Some(Err(BodyError::discarded()));
-        }
-    }
-
     pub(crate) fn into_body(self) -> ResponseBody<R> {
         let read = (!self.read.is_empty()).then(|| Ok(Frame::data(self.read.into())));
         let extras = Extras {
@@ -71,6 +63,18 @@ where
     R: Body,
     R::Error: Into<BoxError>,
 {
+    /// Lets go of the connection and of all that is unread. If any was, the body ends in an error.
+    pub(crate) fn discard_rest(&mut self) {
+        self.read.shrink_to_fit();
+        let source = mem::replace(&mut self.source, Source::Ended);
+        if source
+            .get()
+            .is_some_and(|rest| self.next.is_some() || !rest.is_end_stream())
+        {
+            self.next = Some(Err(BodyError::discarded()));
+        }
+    }
+
     /// Reads until the body ends, fails or passes `limit` bytes.
     pub(crate) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
         self.source = match mem::replace(&mut self.source, Source::Ended) {

@@ -12,7 +12,10 @@ use sync_wrapper::SyncWrapper;
 use tower::BoxError;
 
 use super::{BodyError, Download, Item, ResponseBody, Source};
-use crate::classify::{self, Class};
+use crate::{
+    body::data_len,
+    classify::{self, Class},
+};
 
 /// The response to a request for the rest, if there was one, and the attempts spent so far.
 pub(crate) type Reopening<R> =
@@ -86,8 +89,7 @@ where
             let is_short = self.download.left().is_some_and(|left| left > 0);
             let error = match ready!(source.as_mut().poll_frame(cx)) {
                 Some(Ok(frame)) if frame.is_data() || !is_short => {
-                    self.download
-                        .advance(frame.data_ref().map_or(0, |data| data.len() as u64));
+                    self.download.advance(data_len(&frame));
                     if self
                         .part
                         .is_some_and(|part| self.download.position() > part.end)
@@ -117,6 +119,10 @@ where
     fn reopen(&mut self, error: &BodyError) -> Option<Reopening<R>> {
         let (_, finding) = classify::error(error);
         if finding.class != Class::Transient || self.download.left() == Some(0) {
+            return None;
+        }
+        // That layer has tried already, and stacked layers must not multiply their attempts.
+        if error.is_from_layer_beneath() {
             return None;
         }
         let call = self.call.get_mut();
