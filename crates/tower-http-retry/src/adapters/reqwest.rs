@@ -2,8 +2,10 @@
 
 use std::{
     cell::Cell,
+    error::Error as _,
     fmt,
     pin::Pin,
+    str::FromStr,
     task::{Context, Poll, Waker},
 };
 
@@ -83,11 +85,7 @@ impl Service<Request<Body>> for ReqwestService {
         Box::pin(REDIRECTED.scope(Cell::new(false), async move {
             let result = async { sending?.await }.await;
             let redirected = REDIRECTED.with(Cell::get);
-            // reqwest's errors print the URL, query and all.
-            let response = result.map_err(|error| match error.without_url() {
-                error if redirected => BoxError::from(error),
-                error => FirstHop(error).into(),
-            })?;
+            let response = result.map_err(|error| attempt_error(error, redirected))?;
             let url = url_extension(response.url().clone());
             let mut response = Response::from(response);
             response.extensions_mut().extend(url);
@@ -96,6 +94,26 @@ impl Service<Request<Body>> for ReqwestService {
             }
             Ok(response)
         }))
+    }
+}
+
+/// Takes the secrets out of an attempt's error, and marks it if it may prove the request unsent.
+fn attempt_error(mut error: reqwest::Error, redirected: bool) -> BoxError {
+    // The origin stays, since a builder error without any URL is taken to be one that sent nothing.
+    if let Some(url) = error.url_mut() {
+        let _ = (url.set_username(""), url.set_password(None));
+        url.set_path("");
+        url.set_query(None);
+        url.set_fragment(None);
+    }
+    // reqwest fails on a `Location` that is no URL before it asks the redirect policy.
+    let is_bad_location = error
+        .source()
+        .is_some_and(|cause| cause.is::<<Url as FromStr>::Err>());
+    if redirected || is_bad_location {
+        error.into()
+    } else {
+        FirstHop(error).into()
     }
 }
 
