@@ -2,10 +2,8 @@
 
 use std::{
     cell::Cell,
-    error::Error as _,
     fmt,
     pin::Pin,
-    str::FromStr,
     task::{Context, Poll, Waker},
 };
 
@@ -106,11 +104,7 @@ fn attempt_error(mut error: reqwest::Error, redirected: bool) -> BoxError {
         url.set_query(None);
         url.set_fragment(None);
     }
-    // reqwest fails on a `Location` that is no URL before it asks the redirect policy.
-    let is_bad_location = error
-        .source()
-        .is_some_and(|cause| cause.is::<<Url as FromStr>::Err>());
-    if redirected || is_bad_location {
+    if redirected {
         error.into()
     } else {
         FirstHop(error).into()
