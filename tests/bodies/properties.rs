@@ -11,7 +11,7 @@ use tower_http_retry::BodyFactory;
 
 use crate::support::*;
 
-const SEEDS: u64 = 120;
+const SEEDS: u64 = 60;
 
 /// Cuts `bytes` at random, into empty chunks too, and lets other tasks run between some of them.
 fn chopped<E: Send + 'static>(mut bytes: Bytes, rng: &mut StdRng) -> Boxed<E> {

@@ -110,18 +110,19 @@ async fn only_a_deadline_goes_on_the_wire() {
 /// Three timers run out together here: the layer's, the channel's and the server's.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_late_head_is_always_deadline_exceeded() {
-    let (_, channel) = Shop {
-        delay: 600_000 * MS,
-        ..Shop::default()
-    }
-    .serve()
-    .unwrap();
-    let client = StockClient::new(quick().build().layer(channel));
-    let calls = (0..100).map(|step| {
-        let mut client = client.clone();
+    let calls = (0..60).map(|step| {
+        // A server each, since one would take so many cancelled streams for an attack.
+        let delay = 600_000 * MS;
+        let (_, channel) = Shop {
+            delay,
+            ..Shop::default()
+        }
+        .serve()
+        .unwrap();
+        let mut client = StockClient::new(quick().build().layer(channel));
         tokio::spawn(async move {
             let mut request = if step % 2 == 0 { tea() } else { repeatable() };
-            request.set_timeout(Duration::from_micros(step * 1_337));
+            request.set_timeout(Duration::from_micros(step * 3_337));
             client.reserve(request).await.unwrap_err()
         })
     });

@@ -17,7 +17,8 @@ use hyper_util::{
     server::conn::auto,
 };
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, crypto::ring, pki_types::PrivatePkcs8KeyDer,
+    ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider,
+    pki_types::PrivatePkcs8KeyDer,
 };
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -25,6 +26,11 @@ use tower::Layer;
 use tower_http_retry::{ErrorKind, Failure, Report, Retry};
 
 use crate::quick;
+
+#[allow(deprecated, reason = "a test needs no post-quantum key exchange")]
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
 
 struct Server {
     url: String,
@@ -36,7 +42,7 @@ struct Server {
 async fn serve(name: &str, dropped: usize) -> Server {
     let made = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    let config = ServerConfig::builder_with_provider(ring::default_provider().into());
+    let config = ServerConfig::builder_with_provider(provider());
     let config = config
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -67,7 +73,7 @@ async fn serve(name: &str, dropped: usize) -> Server {
 }
 
 fn client(roots: RootCertStore) -> Retry<Client<HttpsConnector<HttpConnector>, String>> {
-    let tls = ClientConfig::builder_with_provider(ring::default_provider().into());
+    let tls = ClientConfig::builder_with_provider(provider());
     let tls = tls
         .with_safe_default_protocol_versions()
         .unwrap()

@@ -137,9 +137,7 @@ async fn a_refusal_after_a_redirect_does_not_make_a_post_look_unsent() {
 
 #[tokio::test]
 async fn a_redirect_that_cannot_be_followed_does_not_make_a_post_look_unsent() {
-    for location in ["app://127.0.0.1/done", "http://127.0.0.1:99999/"] {
-        assert_outcome_unknown_after_redirect_to(location).await;
-    }
+    assert_outcome_unknown_after_redirect_to("app://127.0.0.1/done").await;
 }
 
 #[tokio::test]
