@@ -3,7 +3,6 @@
 use std::{future::poll_fn, hint::black_box, mem, pin::pin, task::Poll};
 
 use bytes::Buf;
-use http::Response;
 use http_body::Body;
 use http_body_util::BodyExt;
 use tower::BoxError;
@@ -29,14 +28,4 @@ pub(crate) async fn drain(body: impl Body<Error: Into<BoxError>>) -> Result<usiz
         length += frame.data_ref().map_or(0, Buf::remaining);
     }
     Ok(length)
-}
-
-/// Reads a response to its end. A failure must not pass for a quick call, so it is an error.
-pub(crate) async fn read(
-    response: Response<impl Body<Error: Into<BoxError>>>,
-) -> Result<usize, BoxError> {
-    if !response.status().is_success() {
-        return Err(format!("the call ended in {}", response.status()).into());
-    }
-    drain(response.into_body()).await
 }

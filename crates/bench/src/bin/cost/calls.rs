@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 
-use tokio::{runtime, time::Instant};
+use tokio::runtime;
 use tower::BoxError;
 
 use crate::{
     contestants::{CONTESTANTS, Contestant},
     rig::{
         table::{self, whole},
-        valgrind::{Work, work_per_call},
+        timing::seconds,
     },
+    valgrind::{Work, work_per_call},
     workload::Shape,
 };
 
@@ -83,7 +84,5 @@ pub(crate) fn run(contestant: &Contestant, shape: Shape, calls: usize) -> Result
         .enable_time()
         .build()?;
     let task = runtime.spawn((contestant.run)(shape, calls));
-    let start = Instant::now();
-    runtime.block_on(task)??;
-    Ok(Instant::now().saturating_duration_since(start).as_nanos() as f64 / calls as f64)
+    Ok(seconds(|| runtime.block_on(task)?)? * 1e9 / calls as f64)
 }

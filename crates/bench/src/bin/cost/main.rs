@@ -4,11 +4,15 @@
 
 mod calls;
 mod contestants;
+mod loopback;
 #[cfg(feature = "peers")]
 mod peers;
 #[path = "../../rig/mod.rs"]
 mod rig;
+mod threads;
 mod tower_parts;
+mod valgrind;
+mod waiting;
 mod workload;
 
 use std::env;
@@ -17,10 +21,32 @@ use tower::BoxError;
 
 use crate::{contestants::CONTESTANTS, workload::Shape};
 
+type Report = fn() -> Result<(), BoxError>;
+
+const PARTS: [(&str, Report); 4] = [
+    ("calls", calls::report),
+    ("loopback", loopback::report),
+    ("threads", threads::report),
+    ("waiting", waiting::report),
+];
+
 fn main() -> Result<(), BoxError> {
     let args: Vec<String> = env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [] | ["calls"] => calls::report(),
+        [] => PARTS.iter().try_for_each(|(_, report)| report()),
+        [part] => {
+            let (_, report) = PARTS
+                .iter()
+                .find(|(name, _)| *name == part)
+                .ok_or_else(usage)?;
+            report()
+        }
+        // The rest are what the parts run under valgrind.
+        ["hold", reason, count] => waiting::hold(reason, count.parse()?),
+        ["hyper", side, server, connections, count] => {
+            let rig = loopback::Rig::new(server.parse()?, connections.parse()?)?;
+            rig.run(side == "layer", count.parse()?)
+        }
         ["run", name, shape, count] => {
             let contestant = CONTESTANTS.iter().find(|known| known.name == name);
             let shape = Shape::ALL.into_iter().find(|(known, _)| *known == shape);
@@ -34,7 +60,7 @@ fn main() -> Result<(), BoxError> {
 fn usage() -> String {
     let names: Vec<_> = CONTESTANTS.iter().map(|known| known.name).collect();
     format!(
-        "usage: cost [calls | run <{}> <get|post|template> <calls>]",
+        "usage: cost [calls | loopback | threads | waiting | run <{}> <get|post|template> <calls>]",
         names.join("|")
     )
 }

@@ -1,16 +1,15 @@
 //! Other retry crates. Neither has a deadline, a key or a budget, so neither pays for one.
 
 use backon::{ExponentialBuilder, Retryable};
+use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::Extensions;
+use http::{Extensions, Response};
+use http_body_util::Full;
 use reqwest_middleware::{ClientBuilder, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tower::BoxError;
 
-use crate::{
-    rig::calls::read,
-    workload::{RETRIES, Shape, respond},
-};
+use crate::workload::{RETRIES, Shape, read, respond};
 
 /// backon retries a closure, which has to clone the request that it was handed.
 pub(crate) async fn backon(shape: Shape, calls: usize) -> Result<(), BoxError> {
@@ -33,12 +32,12 @@ pub(crate) async fn reqwest(retry: bool, shape: Shape, calls: usize) -> Result<(
     let client = client.with(upstream).build();
     for _ in 0..calls {
         let request = shape.request().map(into_bytes).try_into()?;
-        read(http::Response::from(client.execute(request).await?)).await?;
+        read(Response::from(client.execute(request).await?)).await?;
     }
     Ok(())
 }
 
-fn into_bytes(body: http_body_util::Full<bytes::Bytes>) -> bytes::Bytes {
+fn into_bytes(body: Full<Bytes>) -> Bytes {
     body.into_inner().unwrap_or_default()
 }
 

@@ -20,7 +20,7 @@ use crate::workload::{ATTEMPT_TIMEOUT, Answer, Call, DEADLINE, RETRIES, healthy}
 
 /// A total timeout, a key, retries with a budget and backoff, and a timeout for each attempt.
 pub(crate) fn equivalent()
--> impl Service<Call, Response = Answer, Error = BoxError, Future: Send> + Send {
+-> impl Service<Call, Response = Answer, Error = BoxError, Future: Send> + Clone + Send {
     ServiceBuilder::new()
         .timeout(DEADLINE)
         .map_request(add_key)

@@ -4,10 +4,11 @@ use std::{hint::black_box, sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body::Body;
 use http_body_util::Full;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 
-use crate::rig::calls::{pending_once, read};
+use crate::rig::calls::{drain, pending_once};
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 pub(crate) const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -88,7 +89,7 @@ pub(crate) async fn drive<S, R>(
 ) -> Result<(), BoxError>
 where
     S: Service<Call, Response = Response<R>, Error: Into<BoxError>>,
-    R: http_body::Body<Error: Into<BoxError>>,
+    R: Body<Error: Into<BoxError>>,
 {
     for _ in 0..calls {
         service.ready().await.map_err(Into::into)?;
@@ -96,4 +97,14 @@ where
         read(response).await?;
     }
     Ok(())
+}
+
+/// Reads a response to its end. A failure must not pass for a quick call, so it is an error.
+pub(crate) async fn read(
+    response: Response<impl Body<Error: Into<BoxError>>>,
+) -> Result<usize, BoxError> {
+    if !response.status().is_success() {
+        return Err(format!("the call ended in {}", response.status()).into());
+    }
+    drain(response.into_body()).await
 }

@@ -32,6 +32,18 @@ pub(crate) fn work_per_call(args: &[&str], calls: usize) -> Result<Work, BoxErro
     })
 }
 
+/// The bytes that each further call adds to the heap at its peak.
+pub(crate) fn heap_per_call(args: &[&str], calls: usize) -> Result<f64, BoxError> {
+    let peak = |calls| -> Result<f64, BoxError> {
+        let profile = profile("massif", &["--peak-inaccuracy=0", "--depth=1"], args, calls)?;
+        let sizes = profile
+            .lines()
+            .filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse().ok());
+        Ok(sizes.fold(0.0, f64::max))
+    };
+    Ok((peak(2 * calls)? - peak(calls)?) / calls as f64)
+}
+
 fn callgrind(args: &[&str], calls: usize) -> Result<Work, BoxError> {
     let profile = profile("callgrind", &["--compress-strings=no"], args, calls)?;
     let mut work = Work::default();
@@ -50,12 +62,7 @@ fn callgrind(args: &[&str], calls: usize) -> Result<Work, BoxError> {
 }
 
 /// The file that `tool` writes about this program, run with `args` and then `calls`.
-pub(crate) fn profile(
-    tool: &str,
-    options: &[&str],
-    args: &[&str],
-    calls: usize,
-) -> Result<String, BoxError> {
+fn profile(tool: &str, options: &[&str], args: &[&str], calls: usize) -> Result<String, BoxError> {
     let file = tempfile::NamedTempFile::new()?;
     let output = Command::new("valgrind")
         .arg("--quiet")

@@ -1,0 +1,187 @@
+//! The inputs: each feature, at sizes that go well past the usual.
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// A kind of call. The default is a healthy GET with 8 headers and a short response.
+#[derive(Clone, Copy)]
+pub(crate) struct Case {
+    pub(crate) headers: usize,
+    pub(crate) path_length: usize,
+    pub(crate) extensions: usize,
+    /// A call that has one is a POST.
+    pub(crate) upload: Option<Payload>,
+    pub(crate) download: Payload,
+    pub(crate) origins: usize,
+    /// The attempts that fail before one succeeds.
+    pub(crate) retries: usize,
+    pub(crate) etag: bool,
+    pub(crate) buffer_response: bool,
+    pub(crate) hedge: bool,
+    pub(crate) tracing: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Payload {
+    Whole(usize),
+    Stream { chunks: usize, size: usize },
+}
+
+impl Payload {
+    pub(crate) fn len(self) -> usize {
+        match self {
+            Self::Whole(size) => size,
+            Self::Stream { chunks, size } => chunks * size,
+        }
+    }
+}
+
+const USUAL: Case = Case {
+    headers: 8,
+    path_length: 32,
+    extensions: 0,
+    upload: None,
+    download: Payload::Whole(64),
+    origins: 1,
+    retries: 0,
+    etag: false,
+    buffer_response: false,
+    hedge: false,
+    tracing: false,
+};
+
+pub(crate) struct Feature {
+    /// For the command line.
+    pub(crate) name: &'static str,
+    pub(crate) label: &'static str,
+    /// The second is the one that also goes through the real clients.
+    pub(crate) sizes: &'static [usize],
+    set: fn(&mut Case, usize),
+}
+
+impl Feature {
+    pub(crate) fn case(&self, size: usize) -> Case {
+        let mut case = USUAL;
+        (self.set)(&mut case, size);
+        case
+    }
+}
+
+const fn feature(
+    name: &'static str,
+    label: &'static str,
+    sizes: &'static [usize],
+    set: fn(&mut Case, usize),
+) -> Feature {
+    Feature {
+        name,
+        label,
+        sizes,
+        set,
+    }
+}
+
+fn stream(chunks: usize, size: usize) -> Payload {
+    Payload::Stream { chunks, size }
+}
+
+const BODIES: &[usize] = &[0, KIB, MIB, 64 * MIB];
+const DRIPS: &[usize] = &[100, 1_000, 10_000];
+const ORIGINS: &[usize] = &[1, 1_000, 10_000];
+const HEADERS: &[usize] = &[8, 80, 800];
+
+pub(crate) const FEATURES: &[Feature] = &[
+    feature("headers", "Headers", &[0, 8, 100, 1_000], |case, n| {
+        case.headers = n
+    }),
+    feature("url", "URL bytes", &[400, 4 * KIB, 40 * KIB], |case, n| {
+        case.path_length = n
+    }),
+    feature("extensions", "Extensions", &[1, 3, 10], |case, n| {
+        case.extensions = n
+    }),
+    feature("upload", "Upload bytes", BODIES, |case, n| {
+        case.upload = Some(Payload::Whole(n))
+    }),
+    feature("download", "Download bytes", BODIES, |case, n| {
+        case.download = Payload::Whole(n)
+    }),
+    feature("upload-drip", "Upload, 1-byte chunks", DRIPS, |case, n| {
+        case.upload = Some(stream(n, 1))
+    }),
+    feature(
+        "upload-bulk",
+        "Upload, 1 MiB chunks",
+        &[1, 6, 64],
+        |case, n| case.upload = Some(stream(n, MIB)),
+    ),
+    feature(
+        "download-drip",
+        "Download, 1-byte chunks",
+        DRIPS,
+        |case, n| case.download = stream(n, 1),
+    ),
+    feature(
+        "download-bulk",
+        "Download, 1 MiB chunks",
+        &[1, 6, 64],
+        |case, n| case.download = stream(n, MIB),
+    ),
+    feature("origins", "Origins", ORIGINS, |case, n| case.origins = n),
+    feature(
+        "etag",
+        "ETag, 1-byte chunks",
+        &[1, 100, 1_000, 10_000],
+        |case, n| (case.etag, case.download) = (true, stream(n, 1)),
+    ),
+    feature("buffer", "`buffer_response`, bytes", BODIES, |case, n| {
+        (case.buffer_response, case.download) = (true, Payload::Whole(n))
+    }),
+    feature(
+        "buffer-drip",
+        "`buffer_response`, 1-byte chunks",
+        DRIPS,
+        |case, n| (case.buffer_response, case.download) = (true, stream(n, 1)),
+    ),
+    feature(
+        "buffer-bulk",
+        "`buffer_response`, 1 MiB chunks",
+        &[1, 6, 64],
+        |case, n| (case.buffer_response, case.download) = (true, stream(n, MIB)),
+    ),
+    feature("hedge", "Hedging, headers", HEADERS, |case, n| {
+        (case.hedge, case.headers) = (true, n)
+    }),
+    feature("hedge-origins", "Hedging, origins", ORIGINS, |case, n| {
+        (case.hedge, case.origins) = (true, n)
+    }),
+    // These pause the clock, which makes reading it dearer for the rest of the process.
+    feature("origins-retry", "One retry, origins", ORIGINS, |case, n| {
+        (case.retries, case.origins) = (1, n)
+    }),
+    feature("retries", "Retries", &[1, 3, 30], |case, n| {
+        case.retries = n
+    }),
+    feature(
+        "retries-headers",
+        "Three retries, headers",
+        HEADERS,
+        |case, n| (case.retries, case.headers) = (3, n),
+    ),
+    feature(
+        "retries-url",
+        "Three retries, URL bytes",
+        &[400, 4 * KIB, 40 * KIB],
+        |case, n| (case.retries, case.path_length) = (3, n),
+    ),
+    feature(
+        "retries-drip",
+        "Three retries, upload of 1-byte chunks",
+        DRIPS,
+        |case, n| (case.retries, case.upload) = (3, Some(stream(n, 1))),
+    ),
+    // Last, because a process that has once had a subscriber goes on checking for one.
+    feature("tracing", "Tracing on, retries", &[0, 3, 30], |case, n| {
+        (case.tracing, case.retries) = (true, n)
+    }),
+];

@@ -1,0 +1,119 @@
+//! The tables, and the check that nothing grows faster than its input.
+
+use tower::BoxError;
+
+use crate::{
+    cases::Feature,
+    interfaces::{self, INTERFACES},
+    measure::{Costs, measure, runtime, socket_runtime},
+    rig::table::{self, whole},
+};
+
+/// How much faster than its input a cost may seem to grow, through noise and cache misses.
+const SLACK: f64 = 2.0;
+
+/// Prints the table, and returns whatever grew too fast.
+pub(crate) fn in_memory(features: &[&Feature]) -> Result<Vec<String>, BoxError> {
+    let columns = [
+        &["Bare + added, µs"][..],
+        &INTERFACES,
+        &["Added allocations", "Added bytes"],
+    ];
+    table::head(
+        "In memory, with each library's body type",
+        &columns.concat(),
+    );
+    let mut flags = Vec::new();
+    for feature in features {
+        let mut last: Option<(usize, Vec<Costs>)> = None;
+        for &size in feature.sizes {
+            let case = feature.case(size);
+            let costs = INTERFACES.iter().map(|interface| {
+                measure(
+                    &runtime(case)?,
+                    case,
+                    interfaces::in_memory(interface, case)?,
+                )
+            });
+            let costs = costs.collect::<Result<Vec<_>, _>>()?;
+            let most = |of: fn(&Costs) -> f64| whole(costs.iter().map(of).fold(0.0, f64::max));
+            let mut cells: Vec<_> = costs.iter().map(cell).collect();
+            cells.push(most(|costs| costs.added.allocations));
+            cells.push(most(|costs| costs.added.bytes));
+            table::row(&label(feature, size), &cells);
+
+            if let Some((last_size, last)) = last.filter(|(size, _)| *size > 0) {
+                // A call goes to one origin, however many there are.
+                let input = if case.origins > 1 {
+                    1.0
+                } else {
+                    size as f64 / last_size as f64
+                };
+                for ((interface, small), large) in INTERFACES.iter().zip(&last).zip(&costs) {
+                    let growth = growth(small, large);
+                    if growth > SLACK * input {
+                        let label = label(feature, size);
+                        flags.push(format!(
+                            "{label}, {interface}: {growth:.1}× the cost for {input:.1}× the input"
+                        ));
+                    }
+                }
+            }
+            last = Some((size, costs));
+        }
+    }
+    Ok(flags)
+}
+
+pub(crate) fn real(features: &[&Feature]) -> Result<(), BoxError> {
+    let columns = [&["Bare + added, µs"][..], &INTERFACES];
+    table::head(
+        "Through each library's client, server included",
+        &columns.concat(),
+    );
+    for feature in features {
+        let size = feature.sizes[1];
+        let case = feature.case(size);
+        if case.origins > 1 {
+            continue;
+        }
+        let cells = INTERFACES.iter().map(|interface| {
+            let runtime = socket_runtime()?;
+            let pair = runtime.block_on(interfaces::real(interface, case))?;
+            Ok(cell(&measure(&runtime, case, pair)?))
+        });
+        table::row(
+            &label(feature, size),
+            &cells.collect::<Result<Vec<_>, BoxError>>()?,
+        );
+    }
+    Ok(())
+}
+
+/// By how much the added time or memory has grown, whichever is more.
+fn growth(small: &Costs, large: &Costs) -> f64 {
+    // A difference that is small beside what it was taken from is mostly noise.
+    let time = large.added.micros / small.added.micros.max(small.bare.micros / 4.0);
+    let memory = large.added.bytes / small.added.bytes.max(small.bare.bytes / 4.0);
+    time.max(memory)
+}
+
+fn label(feature: &Feature, size: usize) -> String {
+    format!("{}: {}", feature.label, whole(size as f64))
+}
+
+fn cell(Costs { bare, added }: &Costs) -> String {
+    let micros = |micros: f64| {
+        if micros < 100.0 {
+            format!("{micros:.1}")
+        } else {
+            whole(micros)
+        }
+    };
+    let sign = if added.micros < 0.0 { '−' } else { '+' };
+    format!(
+        "{} {sign} {}",
+        micros(bare.micros),
+        micros(added.micros.abs())
+    )
+}
