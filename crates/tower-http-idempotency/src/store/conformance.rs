@@ -144,7 +144,6 @@ async fn a_record_outlasts_its_lease(store: &impl Store, mut claim: Claim) {
     sleep(SHORT * 2).await;
     assert!(renew(store, &claim, SHORT).await, "expired after a renewal");
     sleep(SHORT * 3).await;
-    assert!(!complete(store, &claim).await, "completed after expiry");
     win(store, &rival(&claim)).await;
 }
 

@@ -100,6 +100,8 @@ fn paused(
 #[ignore = "needs postgresql"]
 async fn a_slow_handler_keeps_its_transaction_and_a_duplicate_does_not_wait() {
     let (postgres, layer) = start().await;
+    // The run outlasts even the expiry that its row began with.
+    let layer = layer.retention(Duration::from_millis(1));
     let (app, mut starts, resume) = paused(layer.lease(Duration::from_secs(6)));
     let first = app.start(post("k"));
     let kept = starts.recv().await.unwrap();

@@ -43,6 +43,8 @@ pub(super) async fn claim(
 }
 
 /// Sets the lease and the outcome of a record that `claim` still owns.
+///
+/// Expiry does not matter here: no one has taken the row, and a transaction may outlast it.
 pub(super) async fn update(
     db: impl PgExecutor<'_>,
     claim: &Claim,
@@ -54,7 +56,7 @@ pub(super) async fn update(
          SET leased_until = statement_timestamp() + $3,
              expires_at = statement_timestamp() + $3 + $4,
              outcome = $5
-         WHERE id = $1 AND token = $2 AND outcome IS NULL AND expires_at > statement_timestamp()",
+         WHERE id = $1 AND token = $2 AND outcome IS NULL",
     )
     .bind(claim.id)
     .bind(claim.token)
