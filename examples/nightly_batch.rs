@@ -14,7 +14,7 @@ use std::{
 };
 
 use fake_upstream::{Arrival, FakeUpstream, Script, Step};
-use http::Request;
+use http::{Request, request::Builder};
 use http_body_util::BodyExt;
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
@@ -69,35 +69,26 @@ async fn run(world: &World, progress: &mut Progress) -> Vec<Report> {
 
 impl Job<'_> {
     async fn process(&mut self, item: usize) -> Option<()> {
-        let World {
-            catalogue,
-            llm,
-            warehouse,
-            ..
-        } = self.world;
-        let call = |method, upstream: &FakeUpstream, step: &str| {
-            Request::builder()
-                .method(method)
-                .uri(upstream.url(&format!("/items/{item}")))
-                .header("x-request-id", format!("item-{item}-{step}"))
-        };
+        let world = self.world;
+        let id = |step| format!("item-{item}-{step}");
         if !self.progress.summaries.contains_key(&item) {
-            let entry = self
-                .send(call("GET", catalogue, "read"), String::new())
-                .await?;
-            let summary = self.send(call("POST", llm, "summarise"), entry).await?;
+            let read = Request::get(world.catalogue.url(&format!("/items/{item}")));
+            let entry = self.send(id("read"), read, String::new()).await?;
+            let summarise = Request::post(world.llm.url("/v1/responses"));
+            let summary = self.send(id("summarise"), summarise, entry).await?;
             self.progress.summaries.insert(item, summary);
         }
         let key = IdempotencyKey::derive([JOB, BUSINESS_DATE, &item.to_string()]);
+        let write = Request::post(world.warehouse.url(&format!("/items/{item}"))).extension(key);
         let row = self.progress.summaries[&item].clone();
-        self.send(call("POST", warehouse, "write").extension(key), row)
-            .await?;
+        self.send(id("write"), write, row).await?;
         Some(())
     }
 
     /// The text of a successful response. A failure raises no alert here: `on_give_up` has it.
-    async fn send(&self, head: http::request::Builder, body: String) -> Option<String> {
-        let request = head.body(body).expect("a valid request");
+    async fn send(&self, id: String, head: Builder, body: String) -> Option<String> {
+        let request = head.header("x-request-id", id).body(body);
+        let request = request.expect("a valid request");
         let response = self.client.clone().oneshot(request).await.ok()?;
         let response = Some(response).filter(|response| response.status().is_success())?;
         let body = response.collect().await.ok()?.to_bytes();
