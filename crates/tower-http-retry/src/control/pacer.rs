@@ -1,69 +1,68 @@
 //! The pacer of one account: one call's rate limit is news for its siblings.
+//!
+//! It watches for the [`Onset`] of a limit. Then it holds the calls for the server's hint, and
+//! lets them through at a [`Pace`]. It lets go when in enough [`Doubt`] that this does any good.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    Ask, Purpose, Reason, Refusal, Ticket, later,
+    Ask, Purpose, Reason, Refusal, Ticket,
+    doubt::{Doubt, Trial, Verdict},
+    later,
     line::{Opening, Valve},
-    next_token,
+    onset::Onset,
+    pace::Pace,
     scope::Route,
-    seconds_between,
     table::Expiring,
 };
 
-const ENGAGE_AT: u32 = 6;
-const FIRST_RATE: f64 = 10.0;
-const MIN_RATE: f64 = 0.1;
-const OVERSHOOT: f64 = 0.03;
-const PLATEAU: f64 = 25.0;
+/// The end of a hold that proves nothing, since hints are often rounded up.
+const HINT_SLACK: Duration = Duration::from_secs(2);
+/// Attempts a second. Trials that reach this have found no limit.
+const UNLIMITED: f64 = 10_000.0;
 const PROBE_EVERY: Duration = Duration::from_millis(200);
-const LONG_HOLD: Duration = Duration::from_secs(2);
+/// A first attempt stops waiting while it has a quarter of its time left, or this much.
+const FIRST_ATTEMPT_ROOM: Duration = Duration::from_secs(2);
+/// The pacer ends once nothing has been refused or has had to wait for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Pacer {
     /// What the refused calls have in common.
     route: Route,
-    /// Rises with each refusal and halves with each success.
-    pressure: u32,
-    engage_at: u32,
+    onset: Onset,
+    pacing: Option<Pacing>,
     needed_until: Instant,
-    pace: Option<Pace>,
 }
 
 #[derive(Debug)]
-struct Pace {
-    base: Option<f64>,
-    lag: f64,
-    tokens: f64,
-    counted: Instant,
-    hold: Instant,
-    next_probe: Instant,
-    serial: u32,
-    cut: Instant,
-    clean: u32,
-    mark: (u32, Instant),
-    refused: u32,
-    doubt: u32,
-    succeeded: bool,
+struct Pacing {
+    pace: Pace,
+    hold: Range<Instant>,
+    /// The longest hint so far, or `None` once a hint has proved not to hold for every call.
+    trusted_hint: Option<Duration>,
+    doubt: Doubt,
+    trial: Option<Trial>,
+    /// New calls beyond those that merely took the place of one that ended.
+    newcomers: u32,
+    last_sent: Instant,
 }
 
 impl Pacer {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             route: Route::default(),
-            pressure: 0,
-            engage_at: ENGAGE_AT,
+            onset: Onset::new(now),
+            pacing: None,
             needed_until: now,
-            pace: None,
         }
     }
 
     /// Whether calls to `route` are being paced.
     pub(super) fn covers(&self, route: Route) -> bool {
-        self.pace.is_some() && self.route.covers(route)
+        self.pacing.is_some() && self.route.covers(route)
     }
 
     /// Notes a refusal. Returns whether the call in front should look again.
@@ -74,148 +73,205 @@ impl Pacer {
         hint: Option<Duration>,
         now: Instant,
     ) -> bool {
-        let fresh = self.pressure == 0 && self.pace.is_none();
-        self.route = if fresh {
+        let hint = hint.unwrap_or_default();
+        let unrelated = self.onset.is_calm() && self.pacing.is_none();
+        self.route = if unrelated {
             route
         } else {
             self.route.common(route)
         };
-        self.pressure = self.pressure.saturating_add(1);
-        let hold = later(now, hint.unwrap_or_default());
-        self.needed_until = self.needed_until.max(hold);
-        let lag = seconds_between(ticket.sent, now).max(0.01);
-        let Some(pace) = &mut self.pace else {
-            if self.pressure >= self.engage_at {
-                self.pace = Some(Pace {
-                    base: None,
-                    lag,
-                    tokens: 0.0,
-                    counted: now,
-                    hold,
-                    next_probe: now,
-                    serial: 0,
-                    cut: now,
-                    clean: 0,
-                    mark: (0, now),
-                    refused: 0,
-                    doubt: 0,
-                    succeeded: false,
-                });
-            }
-            return false;
-        };
-        if let Some(serial) = ticket.serial {
-            if ticket.sent > pace.cut && ticket.sent >= pace.hold {
-                let accepted = serial
-                    .wrapping_sub(pace.mark.0)
-                    .saturating_sub(pace.refused + 1);
-                let measured =
-                    f64::from(accepted) / seconds_between(pace.mark.1, ticket.sent).max(0.001);
-                pace.base = Some(
-                    measured
-                        .max(pace.base.unwrap_or(FIRST_RATE) / 2.0)
-                        .max(MIN_RATE),
-                );
-                pace.doubt = if accepted < 8 {
-                    pace.doubt + u32::from(pace.succeeded)
-                } else {
-                    0
-                };
-                (pace.mark, pace.refused, pace.cut, pace.clean) =
-                    ((serial, ticket.sent), 0, now, 0);
-                (pace.lag, pace.tokens, pace.counted, pace.succeeded) = (lag, 0.0, now, false);
-            } else {
-                pace.refused = pace.refused.saturating_add(1);
-            }
+        self.needed_until = self.needed_until.max(later(now, hint));
+        self.onset.refused(ticket.purpose, now);
+        if let Some(pacing) = &mut self.pacing {
+            let verdict = pacing.refused(ticket, hint, now);
+            self.act_on(verdict, now);
+            return true;
         }
-        if now >= pace.hold && (self.pressure >= ENGAGE_AT || hold > now + LONG_HOLD) {
-            pace.hold = hold;
+        if self.onset.calls_for_pacing() {
+            let pace = Pace::new(self.onset.pacing_began(now), ticket, now);
+            self.pacing = Some(Pacing::new(pace, hint, now));
         }
-        if pace.doubt >= 4 {
-            self.let_go();
-        }
-        true
+        false
     }
 
     /// Notes a success. Returns whether the call in front should look again.
-    pub(super) fn accepted(&mut self, route: Route, ticket: &Ticket, _: Instant) -> bool {
+    ///
+    /// `exhausted_for` gives the wait, if the response says that nothing is left of the limit.
+    pub(super) fn succeeded(
+        &mut self,
+        route: Route,
+        ticket: &Ticket,
+        exhausted_for: impl FnOnce() -> Option<Duration>,
+        now: Instant,
+    ) -> bool {
         if !self.route.covers(route) {
             return false;
         }
-        self.pressure /= 2;
-        let Some(pace) = self.pace.as_mut().filter(|_| ticket.serial.is_some()) else {
+        self.onset.succeeded(ticket.purpose);
+        let Some(pacing) = &mut self.pacing else {
             return false;
         };
-        pace.succeeded = true;
-        let mixed = ticket.sent > pace.cut && ticket.sent + LONG_HOLD < pace.hold;
-        if mixed {
-            self.let_go();
-        }
-        mixed
+        let held_until = pacing.hold.end;
+        let verdict = pacing.succeeded(ticket, exhausted_for, now);
+        let opens_sooner = pacing.hold.end < held_until || verdict != Verdict::KeepPacing;
+        self.act_on(verdict, now);
+        opens_sooner
     }
 
-    fn let_go(&mut self) {
-        (self.pace, self.pressure) = (None, 0);
-        self.engage_at = self.engage_at.saturating_mul(8);
+    fn act_on(&mut self, verdict: Verdict, now: Instant) {
+        match (verdict, &mut self.pacing) {
+            (Verdict::TryFaster, Some(pacing)) => pacing.trial = Some(Trial::new(&pacing.pace)),
+            (Verdict::LetGo, _) => {
+                self.pacing = None;
+                self.onset.pacing_failed(now);
+            }
+            _ => {}
+        }
     }
 }
 
-impl Pace {
-    fn rate(&self) -> f64 {
-        let clean = f64::from(self.clean);
-        let affordable = self.base.unwrap_or(FIRST_RATE) + OVERSHOOT * clean / self.lag;
-        self.base.map_or(affordable, |base| {
-            affordable.min(base * (0.05 * (clean / PLATEAU - 1.0).powi(3)).exp())
-        })
+impl Pacing {
+    fn new(pace: Pace, hint: Duration, now: Instant) -> Self {
+        Self {
+            doubt: Doubt::new(&pace),
+            pace,
+            hold: now..later(now, hint),
+            trusted_hint: Some(hint),
+            trial: None,
+            newcomers: 0,
+            last_sent: now,
+        }
+    }
+
+    fn refused(&mut self, ticket: &Ticket, hint: Duration, now: Instant) -> Verdict {
+        self.trusted_hint = self.trusted_hint.map(|longest| longest.max(hint));
+        if ticket.sent < self.hold.end || self.trial.is_some() {
+            self.pace.discount(ticket);
+            return self.judge_trial(ticket, true, now);
+        }
+        let Some(accepted) = self.pace.refused(ticket, now) else {
+            return Verdict::KeepPacing;
+        };
+        // One refusal only means that the pace was too high. A second in a row means "stop".
+        if accepted == 0 {
+            self.hold_for(hint, now);
+        }
+        self.doubt.refused(accepted, &self.pace)
+    }
+
+    fn succeeded(
+        &mut self,
+        ticket: &Ticket,
+        exhausted_for: impl FnOnce() -> Option<Duration>,
+        now: Instant,
+    ) -> Verdict {
+        self.newcomers = self.newcomers.saturating_sub(1);
+        if ticket.serial.is_none() {
+            return Verdict::KeepPacing;
+        }
+        self.doubt.succeeded();
+        if ticket.sent > self.hold.start && ticket.sent + HINT_SLACK < self.hold.end {
+            (self.hold, self.trusted_hint) = (now..now, None);
+            self.doubt.hint_was_defied();
+        } else if now >= self.hold.end
+            && let Some(wait) = exhausted_for()
+            // Some servers give the time until a bucket is full, far beyond any that they ask for.
+            && self.trusted_hint.is_some_and(|longest| HINT_SLACK < wait && wait <= longest)
+        {
+            self.hold_for(wait, now);
+        }
+        self.judge_trial(ticket, false, now)
+    }
+
+    fn judge_trial(&mut self, ticket: &Ticket, refused: bool, now: Instant) -> Verdict {
+        let Some(went_well) = self
+            .trial
+            .as_mut()
+            .and_then(|trial| trial.judge(ticket.serial?, refused))
+        else {
+            return Verdict::KeepPacing;
+        };
+        self.trial = None;
+        self.pace
+            .restart(if went_well { Trial::SPEEDUP } else { 1.0 }, now);
+        self.doubt = Doubt::new(&self.pace);
+        match went_well {
+            true if self.pace.base() >= UNLIMITED => Verdict::LetGo,
+            true => Verdict::TryFaster,
+            false => Verdict::KeepPacing,
+        }
+    }
+
+    fn hold_for(&mut self, wait: Duration, now: Instant) {
+        if self.trusted_hint.is_some() {
+            self.hold = now..later(now, wait);
+            self.pace.start_afresh();
+        }
+    }
+
+    /// Whether a new call may go out of turn, to show if some calls are welcome.
+    ///
+    /// That is only worth a refusal while calls pile up, which those of a pool of workers do not.
+    fn takes_as_probe(&mut self, now: Instant) -> bool {
+        self.newcomers = self.newcomers.saturating_add(1);
+        // A first short hold is simply waited out.
+        let is_brief =
+            self.pace.serial() == 0 && now < self.hold.end && now + HINT_SLACK >= self.hold.end;
+        let probe = self.newcomers >= 2 && now >= self.last_sent + PROBE_EVERY && !is_brief;
+        if probe {
+            self.newcomers = 0;
+        }
+        probe
     }
 }
 
 impl Valve for Pacer {
-    fn opening(&mut self, ask: Ask, since: Instant, now: Instant) -> Opening {
-        let Some(pace) = &mut self.pace else {
+    // Calls that had passed could otherwise pile up at a concurrency limit, and leave it unpaced.
+    const TURN_LASTS_UNTIL_SENT: bool = true;
+
+    fn give_up(ask: Ask, since: Instant) -> Instant {
+        let time = ask.latest.saturating_duration_since(since);
+        match ask.purpose {
+            Purpose::First => ask.latest - FIRST_ATTEMPT_ROOM.min(time / 4),
+            _ => ask.latest,
+        }
+    }
+
+    fn opening(&mut self, ask: Ask, is_new: bool, now: Instant) -> Opening {
+        let Some(pacing) = &mut self.pacing else {
+            return Opening::Bypass;
+        };
+        let first = ask.purpose == Purpose::First;
+        if first && is_new && !ask.last && pacing.takes_as_probe(now) {
+            return Opening::Bypass;
+        }
+        let held = Some(pacing.hold.end).filter(|end| now < *end);
+        let speedup = if pacing.trial.is_some() {
+            Trial::SPEEDUP
+        } else {
+            1.0
+        };
+        let Some(at) = held.or_else(|| pacing.pace.next(speedup, now)) else {
             return Opening::Now;
         };
-        if now.max(pace.hold) >= ask.latest {
-            let retry_after = (pace.hold > now).then(|| pace.hold.saturating_duration_since(now));
-            return match ask.purpose {
-                Purpose::First => Opening::Bypass,
-                _ => Opening::Never(Refusal {
-                    reason: Reason::Paced,
-                    retry_after,
-                }),
-            };
-        }
-        if now < pace.hold {
-            let probe = ask.purpose == Purpose::First
-                && !ask.last
-                && since == now
-                && now >= pace.next_probe
-                && now + LONG_HOLD < pace.hold;
-            return if probe {
-                Opening::Bypass
-            } else {
-                Opening::At(pace.hold)
-            };
-        }
-        let rate = pace.rate();
-        let room = 1.0 + OVERSHOOT * f64::from(pace.clean) + rate * 0.002;
-        pace.tokens = (pace.tokens + rate * seconds_between(pace.counted, now)).min(room);
-        pace.counted = pace.counted.max(now);
-        next_token(pace.tokens, rate, now).map_or(Opening::Now, |at| {
+        if held.unwrap_or(now) < ask.latest {
             self.needed_until = self.needed_until.max(at);
             Opening::At(at)
-        })
+        } else if first {
+            Opening::Bypass
+        } else {
+            let retry_after = held.map(|end| end.saturating_duration_since(now));
+            Opening::Never(Refusal {
+                reason: Reason::Paced,
+                retry_after,
+            })
+        }
     }
 
     fn pass(&mut self, ticket: &mut Ticket, now: Instant) {
-        if let Some(pace) = &mut self.pace {
-            pace.serial = pace.serial.wrapping_add(1);
-            ticket.serial = Some(pace.serial);
-            pace.next_probe = now + PROBE_EVERY;
-            if now >= pace.hold {
-                pace.tokens = (pace.tokens - 1.0).max(0.0);
-                pace.clean = pace.clean.saturating_add(1);
-            }
+        if let Some(pacing) = &mut self.pacing {
+            ticket.serial = Some(pacing.pace.send());
+            pacing.last_sent = now;
         }
     }
 }

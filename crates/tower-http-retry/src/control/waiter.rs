@@ -62,17 +62,26 @@ impl Waiter {
             let (step, next_in_line) = self.step(cx.waker(), now);
             line::wake(next_in_line);
             match step {
-                Step::Wait(at) => {
-                    return Turn::Pending {
-                        wake_at: at.min(self.visit.ask.latest),
-                    };
-                }
+                Step::Wait(wake_at) => return Turn::Pending { wake_at },
                 Step::Refuse(refusal) => return Turn::Refuse(refusal),
                 Step::Pass(ticket) if self.budget.is_some() && self.pacer.is_some() => {
                     (self.budget, self.fare, self.visit.since) = (None, ticket.fare, now);
                 }
                 Step::Pass(ticket) => return Turn::Go(ticket),
             }
+        }
+    }
+
+    /// Moves the turn out of a waiter that has said "go". Drop it as the attempt is sent.
+    pub(crate) fn take_turn(&mut self) -> Self {
+        let visit = Visit {
+            place: self.visit.place.take(),
+            ..self.visit
+        };
+        Self {
+            queues: Arc::clone(&self.queues),
+            visit,
+            ..*self
         }
     }
 
@@ -90,7 +99,11 @@ impl Waiter {
             fare,
             ..
         } = self;
-        let ticket = || Ticket::new(*fare, now);
+        let purpose = visit.ask.purpose;
+        let ticket = || Ticket {
+            fare: *fare,
+            ..Ticket::new(purpose, now)
+        };
         if let Some(key) = self.budget {
             let make = || Gated::new(Budget::new(now));
             let step = queues.budgets.entry(key, now, make, |budget| {

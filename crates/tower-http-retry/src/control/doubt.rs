@@ -1,0 +1,110 @@
+//! Telling when pacing does not lessen the refusals.
+//!
+//! A limit refuses only once the pace has climbed above it. Refusals that keep coming early are
+//! random, or meant for some of the calls only, and pacing then just delays the rest.
+
+use super::pace::Pace;
+
+/// A refusal is early if it comes within this many times the pace's plateau.
+const EARLY: f64 = 1.2;
+/// About this many early refusals call for a verdict.
+const ENOUGH: f64 = 4.0;
+/// Refusals are dense if fewer attempts than this are accepted for each.
+const DENSE: f64 = 5.0;
+/// Dense refusals that outlast a slowdown by this factor do not depend on the rate.
+const SLOWDOWN: f64 = 4.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    KeepPacing,
+    /// The refusals are too sparse to tell. Going faster will show whether they multiply.
+    TryFaster,
+    LetGo,
+}
+
+#[derive(Debug)]
+pub(super) struct Doubt {
+    level: f64,
+    /// The rate when the level was last zero, and what has come since.
+    rate_before: f64,
+    refusals: f64,
+    accepted: f64,
+    /// Whether anything has succeeded since the last refusal.
+    succeeded: bool,
+}
+
+impl Doubt {
+    pub(super) fn new(pace: &Pace) -> Self {
+        Self {
+            level: 0.0,
+            rate_before: pace.base(),
+            refusals: 0.0,
+            accepted: 0.0,
+            succeeded: false,
+        }
+    }
+
+    pub(super) fn succeeded(&mut self) {
+        self.succeeded = true;
+    }
+
+    /// A call has succeeded at a time when others were told to wait.
+    pub(super) fn hint_was_defied(&mut self) {
+        self.level += ENOUGH / 2.0;
+    }
+
+    /// Weighs a refusal that came after `accepted` attempts, and for which `pace` has been cut.
+    pub(super) fn refused(&mut self, accepted: u32, pace: &Pace) -> Verdict {
+        // While every call is refused, pacing harms nobody.
+        if !std::mem::take(&mut self.succeeded) {
+            return Verdict::KeepPacing;
+        }
+        self.refusals += 1.0;
+        self.accepted += f64::from(accepted);
+        self.level += 1.0 - f64::from(accepted) / (EARLY * pace.plateau());
+        if self.level <= 0.0 {
+            *self = Self::new(pace);
+        }
+        if self.level < ENOUGH {
+            Verdict::KeepPacing
+        } else if self.accepted >= DENSE * self.refusals {
+            Verdict::TryFaster
+        } else if pace.base() * SLOWDOWN <= self.rate_before || self.level >= 2.0 * ENOUGH {
+            Verdict::LetGo
+        } else {
+            Verdict::KeepPacing
+        }
+    }
+}
+
+/// A short run at several times the pace. A limit refuses most of it, and chance only a little.
+#[derive(Debug)]
+pub(super) struct Trial {
+    /// The serial of the last attempt before it.
+    start: u32,
+    refusals: u32,
+}
+
+impl Trial {
+    pub(super) const SPEEDUP: f64 = 4.0;
+    const LENGTH: u32 = 24;
+    const MAX_REFUSALS: u32 = 8;
+
+    pub(super) fn new(pace: &Pace) -> Self {
+        Self {
+            start: pace.serial(),
+            refusals: 0,
+        }
+    }
+
+    /// Takes an attempt's outcome. Once the trial is over, says whether it went well.
+    pub(super) fn judge(&mut self, serial: u32, refused: bool) -> Option<bool> {
+        // An attempt from before the trial has a serial that wraps to a negative number here.
+        let number = u32::try_from(serial.wrapping_sub(self.start).cast_signed()).ok()?;
+        self.refusals += u32::from(refused);
+        if self.refusals >= Self::MAX_REFUSALS {
+            return Some(false);
+        }
+        (number >= Self::LENGTH).then_some(true)
+    }
+}
