@@ -10,6 +10,7 @@ use crate::{
     Attempt, Error, ErrorKind, Outcome, Report,
     body::Held,
     classify::{Class, Finding},
+    control::Waiter,
     prepare::Snapshot,
     report::events,
     shared::Lease,
@@ -51,6 +52,8 @@ pub(super) struct History<R> {
     pub(super) pacer_wait: Duration,
     /// While the call waits: its share of the caps on waiting calls and on held bytes.
     pub(super) leases: Option<(Lease, Lease)>,
+    /// Keeps the calls behind this one at the pacer until it is sent.
+    pub(super) turn: Option<Waiter>,
 }
 
 impl<R> History<R> {
@@ -67,6 +70,7 @@ impl<R> History<R> {
             budget_wait: Duration::ZERO,
             pacer_wait: Duration::ZERO,
             leases: None,
+            turn: None,
         }
     }
 

@@ -246,7 +246,10 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 took: elapsed,
                 headers,
             },
-            _ => signal(finding, elapsed),
+            _ => signal(
+                finding,
+                (response.status() == StatusCode::GATEWAY_TIMEOUT).then_some(elapsed),
+            ),
         };
         self.observe(&mut sent, signal, now);
         self.overrule(
@@ -307,7 +310,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             _ => kind,
         };
         let elapsed = now.saturating_duration_since(sent.at);
-        self.observe(&mut sent, signal(finding, elapsed), now);
+        let timeout = kind.is_timeout().then_some(elapsed);
+        self.observe(&mut sent, signal(finding, timeout), now);
         let timed_out = std::io::Error::from(std::io::ErrorKind::TimedOut);
         let error = source
             .as_deref()
@@ -350,9 +354,9 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
 }
 
 /// What a failure tells the other calls to its origin.
-fn signal(finding: Finding, took: Duration) -> Signal<'static> {
+fn signal(finding: Finding, timeout: Option<Duration>) -> Signal<'static> {
     match finding.class {
-        Class::Transient => Signal::Failure { took },
+        Class::Transient => Signal::Failure { timeout },
         Class::RateLimited => Signal::RateLimited { hint: finding.hint },
         Class::OutOfQuota => Signal::OutOfQuota { hint: finding.hint },
         Class::Success | Class::InProgress | Class::Permanent => Signal::Neutral,

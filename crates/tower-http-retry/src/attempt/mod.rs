@@ -90,8 +90,8 @@ pin_project! {
         // The start of a response's body, to classify it.
         Reading { reading: Option<Box<Reading<R>>> },
         Verifying { verdict: VerifyFuture },
-        // Through the backoff or the server's hint.
-        Sleeping { until: When },
+        // Through the backoff or the server's hint. A pacer cuts the jitter on a hint short.
+        Sleeping { until: When, if_paced: When },
         // For the last attempt to let go of the request body.
         Reclaiming { until: When },
         // For the budget or the pacer.
@@ -175,7 +175,9 @@ where
                 }
                 StateProj::Reading { reading } => ready!(call.poll_reading(reading, timer, cx)),
                 StateProj::Verifying { verdict } => ready!(call.poll_verifying(verdict, timer, cx)),
-                StateProj::Sleeping { until } => ready!(call.poll_sleeping(*until, timer, cx)),
+                StateProj::Sleeping { until, if_paced } => {
+                    ready!(call.poll_sleeping(*until, *if_paced, timer, cx))
+                }
                 StateProj::Reclaiming { until } => ready!(call.poll_reclaiming(*until, timer, cx)),
                 StateProj::Gated { gated } => ready!(call.poll_gated(gated, timer, cx)),
                 StateProj::Stopped { reason } => break call.finish(*reason),

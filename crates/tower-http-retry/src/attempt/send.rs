@@ -98,7 +98,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             return Err(StopReason::KeyExpired.into());
         }
         if let Leave::Given(ticket) = leave {
-            return Ok(ticket);
+            return Ok(ticket.map(|ticket| ticket.used_at(now)));
         }
         match self.lane.control.admit(&self.head, self.ask(now), now) {
             Admission::Go(ticket) => Ok(Some(ticket)),
@@ -121,6 +121,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         if let Some(history) = &mut self.history {
             history.last = None;
             history.leases = None;
+            history.turn = None;
         }
         self.first_sent.get_or_insert(now);
         self.attempts += 1;

@@ -136,8 +136,14 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             }
             history.log_failures(&self.head);
         }
+        // Jitter on a hint keeps calls apart, which a pacer does better. Under one, it would only let
+        // newer calls use up the allowance first.
+        let (_, backoff) = self.lane.settings.backoff.range(self.attempts);
+        let until = When::after(now, wait);
+        let if_paced = self.history().not_before.max(When::after(now, backoff));
         State::Sleeping {
-            until: When::after(now, wait),
+            until,
+            if_paced: if_paced.min(until),
         }
     }
 
@@ -171,10 +177,17 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     pub(super) fn poll_sleeping(
         &mut self,
         until: When,
+        if_paced: When,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<State<S::Future, R>> {
-        ready!(timer.poll_until(until, cx));
+        ready!(timer.poll_until(if_paced, cx));
+        if if_paced < until && !self.lane.control.paces(&self.head, Instant::now()) {
+            return Poll::Ready(State::Sleeping {
+                until,
+                if_paced: until,
+            });
+        }
         // The server's time has come, so a report no longer has it to pass on.
         self.history().finding.hint = None;
         let until = When::after(Instant::now(), RECLAIM_TIME);
@@ -220,7 +233,10 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             gated.counted = now;
 
             let wake_at = match gated.waiter.poll(cx, now) {
-                Turn::Go(ticket) => return Poll::Ready(Self::cleared(ticket)),
+                Turn::Go(ticket) => {
+                    self.history().turn = Some(gated.waiter.take_turn());
+                    return Poll::Ready(Self::cleared(ticket));
+                }
                 Turn::Refuse(refusal) => return Poll::Ready(self.refused(refusal)),
                 Turn::Pending { wake_at } => When::At(wake_at),
             };
@@ -242,6 +258,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         Ask {
             purpose,
             latest: end.less(history.map_or(LEAST_ROOM, History::room), now),
+            attempts: self.attempts,
             last: self.attempts.saturating_add(1) >= self.lane.settings.max_attempts,
         }
     }
