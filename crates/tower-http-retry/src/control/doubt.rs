@@ -3,16 +3,14 @@
 //! A limit refuses only once the pace has climbed above it. Refusals that keep coming early are
 //! random, or meant for some of the calls only, and pacing then just delays the rest.
 
-use super::pace::Pace;
-
 /// A refusal is early if it comes within this many times the pace's plateau.
 const EARLY: f64 = 1.2;
 /// About this many early refusals call for a verdict.
 const ENOUGH: f64 = 4.0;
 /// Refusals are dense if fewer attempts than this are accepted for each.
 const DENSE: f64 = 5.0;
-/// Dense refusals that outlast a slowdown by this factor do not depend on the rate.
-const SLOWDOWN: f64 = 4.0;
+/// This many probes show that calls are piling up, so that a verdict is urgent.
+const PILING_UP: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -22,11 +20,11 @@ pub(super) enum Verdict {
     LetGo,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Doubt {
     level: f64,
-    /// The rate when the level was last zero, and what has come since.
-    rate_before: f64,
+    /// What has come since the level was last zero.
+    probes: u32,
     refusals: f64,
     accepted: f64,
     /// Whether anything has succeeded since the last refusal.
@@ -34,14 +32,8 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
-    pub(super) fn new(pace: &Pace) -> Self {
-        Self {
-            level: 0.0,
-            rate_before: pace.base(),
-            refusals: 0.0,
-            accepted: 0.0,
-            succeeded: false,
-        }
+    pub(super) fn probed(&mut self) {
+        self.probes = self.probes.saturating_add(1);
     }
 
     pub(super) fn succeeded(&mut self) {
@@ -53,23 +45,23 @@ impl Doubt {
         self.level += ENOUGH / 2.0;
     }
 
-    /// Weighs a refusal that came after `accepted` attempts, and for which `pace` has been cut.
-    pub(super) fn refused(&mut self, accepted: u32, pace: &Pace) -> Verdict {
+    /// Weighs a refusal that came after `accepted` attempts.
+    pub(super) fn refused(&mut self, accepted: u32, plateau: f64) -> Verdict {
         // While every call is refused, pacing harms nobody.
         if !std::mem::take(&mut self.succeeded) {
             return Verdict::KeepPacing;
         }
         self.refusals += 1.0;
         self.accepted += f64::from(accepted);
-        self.level += 1.0 - f64::from(accepted) / (EARLY * pace.plateau());
+        self.level += 1.0 - f64::from(accepted) / (EARLY * plateau);
         if self.level <= 0.0 {
-            *self = Self::new(pace);
+            *self = Self::default();
         }
         if self.level < ENOUGH {
             Verdict::KeepPacing
         } else if self.accepted >= DENSE * self.refusals {
             Verdict::TryFaster
-        } else if pace.base() * SLOWDOWN <= self.rate_before || self.level >= 2.0 * ENOUGH {
+        } else if self.probes >= PILING_UP || self.level >= 2.0 * ENOUGH {
             Verdict::LetGo
         } else {
             Verdict::KeepPacing
@@ -90,11 +82,8 @@ impl Trial {
     const LENGTH: u32 = 24;
     const MAX_REFUSALS: u32 = 8;
 
-    pub(super) fn new(pace: &Pace) -> Self {
-        Self {
-            start: pace.serial(),
-            refusals: 0,
-        }
+    pub(super) fn new(start: u32) -> Self {
+        Self { start, refusals: 0 }
     }
 
     /// Takes an attempt's outcome. Once the trial is over, says whether it went well.

@@ -120,7 +120,9 @@ impl Pacer {
 
     fn act_on(&mut self, verdict: Verdict, now: Instant) {
         match (verdict, &mut self.pacing) {
-            (Verdict::TryFaster, Some(pacing)) => pacing.trial = Some(Trial::new(&pacing.pace)),
+            (Verdict::TryFaster, Some(pacing)) => {
+                pacing.trial = Some(Trial::new(pacing.pace.serial()))
+            }
             (Verdict::LetGo, _) => {
                 self.pacing = None;
                 self.onset.pacing_failed(now);
@@ -133,7 +135,7 @@ impl Pacer {
 impl Pacing {
     fn new(pace: Pace, hint: Duration, now: Instant) -> Self {
         Self {
-            doubt: Doubt::new(&pace),
+            doubt: Doubt::default(),
             pace,
             hold: now..later(now, hint),
             trusted_hint: Some(hint),
@@ -156,7 +158,7 @@ impl Pacing {
         if accepted == 0 {
             self.hold_for(hint, now);
         }
-        self.doubt.refused(accepted, &self.pace)
+        self.doubt.refused(accepted, self.pace.plateau())
     }
 
     fn succeeded(
@@ -194,7 +196,7 @@ impl Pacing {
         self.trial = None;
         self.pace
             .restart(if went_well { Trial::SPEEDUP } else { 1.0 }, now);
-        self.doubt = Doubt::new(&self.pace);
+        self.doubt = Doubt::default();
         match went_well {
             true if self.pace.base() >= UNLIMITED => Verdict::LetGo,
             true => Verdict::TryFaster,
@@ -220,6 +222,7 @@ impl Pacing {
         let probe = self.newcomers >= 2 && now >= self.last_sent + PROBE_EVERY && !is_brief;
         if probe {
             self.newcomers = 0;
+            self.doubt.probed();
         }
         probe
     }
