@@ -151,7 +151,7 @@ impl<T> Recorded<T> {
             generation: recording.generation,
             replay: recording.tape.rewind(),
             live: !recording.ended,
-            size: recording.size.clone(),
+            size: recording.size,
             yielded: 0,
             recording: shared.clone(),
         }
