@@ -31,11 +31,18 @@ async fn main() -> ExitCode {
 }
 
 async fn fetch(url: Uri) -> Result<ExitCode, BoxError> {
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but builds anywhere"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
     let tls = if url.scheme_str() == Some("https") {
-        HttpsConnectorBuilder::new().with_native_roots()?
+        HttpsConnectorBuilder::new().with_provider_and_native_roots(provider)?
     } else {
         // Plain HTTP should work on a machine that has no certificates.
-        let config = ClientConfig::builder().with_root_certificates(RootCertStore::empty());
+        let config = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(RootCertStore::empty());
         HttpsConnectorBuilder::new().with_tls_config(config.with_no_client_auth())
     };
     let connector =

@@ -15,14 +15,9 @@ use tower_test::mock::{self, Spawn};
 
 use crate::mock::*;
 
-type Stepped = mock::Mock<Request<Body>, Response<Body>>;
+type Stepped = Spawn<Retry<mock::Mock<Request<Body>, Response<Body>>>>;
 
-fn stepped(
-    layer: &RetryLayer,
-) -> (
-    Spawn<Retry<Stepped>>,
-    mock::Handle<Request<Body>, Response<Body>>,
-) {
+fn stepped(layer: &RetryLayer) -> (Stepped, mock::Handle<Request<Body>, Response<Body>>) {
     mock::spawn_layer(layer.clone())
 }
 

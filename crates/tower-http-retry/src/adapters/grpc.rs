@@ -19,12 +19,16 @@ const UNITS: [(u8, u64); 6] = [
 
 #[inline]
 pub(crate) fn is_grpc(head: &Parts) -> bool {
+    const MEDIA_TYPE: &[u8] = b"application/grpc";
+    let start = || {
+        head.headers
+            .get(CONTENT_TYPE)?
+            .as_bytes()
+            .get(..MEDIA_TYPE.len())
+    };
     cfg!(feature = "tonic")
         && head.method == Method::POST
-        && head
-            .headers
-            .get(CONTENT_TYPE)
-            .is_some_and(|value| crate::body::starts_with(value, "application/grpc"))
+        && start().is_some_and(|start| start.eq_ignore_ascii_case(MEDIA_TYPE))
 }
 
 pub(crate) fn timeout(headers: &HeaderMap) -> Option<Duration> {
@@ -49,15 +53,22 @@ pub(crate) fn set_timeout(headers: &mut HeaderMap, left: Duration) {
     }
 }
 
-/// The cause to put under an error for time that ran out. tonic looks for its `Status` there.
+/// The cause to put under one of our errors, where tonic looks for its `Status`.
 #[cfg(feature = "tonic")]
-pub(crate) fn deadline_exceeded(message: String) -> BoxError {
-    tonic::Status::deadline_exceeded(message).into()
+pub(crate) fn status(is_timeout: bool, message: String, source: Option<BoxError>) -> BoxError {
+    let mut status = match is_timeout {
+        true => tonic::Status::deadline_exceeded(message),
+        false => tonic::Status::unavailable(message),
+    };
+    if let Some(source) = source {
+        status.set_source(source.into());
+    }
+    status.into()
 }
 
 #[cfg(not(feature = "tonic"))]
-pub(crate) fn deadline_exceeded(message: String) -> BoxError {
-    message.into()
+pub(crate) fn status(_: bool, message: String, source: Option<BoxError>) -> BoxError {
+    source.unwrap_or_else(|| message.into())
 }
 
 #[cfg(feature = "tonic")]

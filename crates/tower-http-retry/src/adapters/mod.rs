@@ -15,5 +15,4 @@ pub use connect::{ConnectFuture, ConnectTimer, ConnectTimerLayer, TimedConnectio
 /// A response extension: the client beneath followed a redirect, so the first hop has run whatever
 /// the last one says.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
 pub(crate) struct Redirected;

@@ -33,26 +33,38 @@ pub(super) struct Call<S, B, R> {
 }
 
 impl<S, B: ReplayBody, R> Call<S, B, R> {
-    #[inline]
-    pub(super) fn new(lane: Arc<Lane>, inner: S, head: &mut Parts, body: B, now: Instant) -> Self {
+    #[inline(always)]
+    pub(super) fn new(
+        lane: Arc<Lane>,
+        inner: S,
+        head: &mut Parts,
+        body: B,
+        now: Instant,
+    ) -> Box<Self> {
         lane.count_call();
         let is_grpc = grpc::is_grpc(head);
         let limits = Limits::new(&lane.settings, head, is_grpc, now);
         lane.settings.key.apply(head);
-        let head = Snapshot::new(head);
-        Self {
-            upload: Upload::new(body, &head, &lane.held_bytes),
-            lane,
-            inner,
-            head,
-            limits,
-            is_grpc,
-            is_resume: false,
-            started: now,
-            first_sent: None,
-            attempts: 0,
-            history: None,
-        }
+        let upload = Upload::new(body, &head.extensions, &lane.held_bytes);
+        // Allocating first lets the call be built in its box, and not copied there.
+        let mut call = Box::write(
+            Box::new_uninit(),
+            Self {
+                head: Snapshot::without_headers(head),
+                upload,
+                lane,
+                inner,
+                limits,
+                is_grpc,
+                is_resume: false,
+                started: now,
+                first_sent: None,
+                attempts: 0,
+                history: None,
+            },
+        );
+        call.head.keep_headers(&head.headers);
+        call
     }
 }
 
@@ -69,6 +81,13 @@ impl<S, B, R> Call<S, B, R> {
             Some(sent) => self.limits.end(self.active_since(sent)),
             None => self.limits.deadline,
         }
+    }
+
+    /// When an attempt that was sent at `sent` must have its response head.
+    #[inline]
+    pub(super) fn end_of_attempt(&self, sent: Instant) -> When {
+        self.end()
+            .min(When::after(sent, self.lane.settings.attempt_timeout))
     }
 
     /// `sent`, or the upload's last progress if that is later.

@@ -6,7 +6,7 @@ use http::Response;
 use tokio::time::Instant;
 
 use super::{
-    State, StateProj,
+    State,
     call::Call,
     flights::Flights,
     history::{History, Last},
@@ -47,21 +47,19 @@ impl<S, B, R> Call<S, B, R> {
     }
 
     /// The caller has dropped the call. If anything was sent, the log must say so, with the key.
-    pub(super) fn cancel<F>(&mut self, state: Pin<&mut State<F, R>>) {
+    pub(super) fn cancel<F>(&mut self, state: &State<R>, flights: Pin<&mut Flights<F>>) {
         if self.attempts == 0 {
             return self.lane.count_give_up(StopReason::Cancelled);
         }
         let now = Instant::now();
-        match state.project() {
-            StateProj::Sending { flights } => self.abandon(flights, now),
-            StateProj::Reading {
-                reading: Some(reading),
-            } => {
-                let elapsed = now.saturating_duration_since(reading.sent.at);
-                self.history()
-                    .record_abandoned(reading.sent.number, elapsed);
-            }
-            _ => {}
+        self.abandon(flights, now);
+        if let State::Reading {
+            reading: Some(reading),
+        } = state
+        {
+            let elapsed = now.saturating_duration_since(reading.sent.at);
+            self.history()
+                .record_abandoned(reading.sent.number, elapsed);
         }
         self.close(StopReason::Cancelled);
     }

@@ -1,4 +1,4 @@
-//! The attempts that are out: one, or two with a hedge.
+//! The attempts that are out: none, one, or two with a hedge.
 
 use std::{
     pin::Pin,
@@ -8,7 +8,7 @@ use std::{
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
 
-use crate::{control::Ticket, time::When};
+use crate::control::Ticket;
 
 /// An attempt that has been handed to the inner service.
 pub(super) struct Sent {
@@ -24,31 +24,30 @@ pin_project! {
         future: Option<F>,
         sent: Option<Sent>,
         hedge: Option<Box<(Pin<Box<F>>, Sent)>>,
-        hedge_at: When,
     }
 }
 
 impl<F> Flights<F> {
     #[inline]
-    pub(super) fn new(future: F, sent: Sent, hedge_at: When) -> Self {
+    pub(super) fn none() -> Self {
         Self {
-            future: Some(future),
-            sent: Some(sent),
+            future: None,
+            sent: None,
             hedge: None,
-            hedge_at,
         }
     }
 
     #[inline]
-    pub(super) fn hedge_at(&self) -> When {
-        self.hedge_at
+    pub(super) fn one(future: F, sent: Sent) -> Self {
+        Self {
+            future: Some(future),
+            sent: Some(sent),
+            hedge: None,
+        }
     }
 
-    /// Adds the hedge, or gives up on one.
-    pub(super) fn set_hedge(self: Pin<&mut Self>, hedge: Option<(F, Sent)>) {
-        let this = self.project();
-        *this.hedge_at = When::Never;
-        *this.hedge = hedge.map(|(future, sent)| Box::new((Box::pin(future), sent)));
+    pub(super) fn add_hedge(self: Pin<&mut Self>, future: F, sent: Sent) {
+        *self.project().hedge = Some(Box::new((Box::pin(future), sent)));
     }
 
     /// When the oldest was sent, if any is out.
@@ -58,7 +57,6 @@ impl<F> Flights<F> {
         self.sent.as_ref().or(hedge).map(|sent| sent.at)
     }
 
-    #[inline]
     pub(super) fn drop_oldest(self: Pin<&mut Self>) -> Option<Sent> {
         let mut this = self.project();
         this.future.set(None);
@@ -70,14 +68,15 @@ impl<F: Future> Flights<F> {
     #[inline]
     pub(super) fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<(Sent, F::Output)> {
         let mut this = self.project();
-        if let Some(Poll::Ready(output)) = this.future.as_mut().as_pin_mut().map(|f| f.poll(cx))
+        if let Some(future) = this.future.as_mut().as_pin_mut()
+            && let Poll::Ready(output) = future.poll(cx)
             && let Some(sent) = this.sent.take()
         {
             this.future.set(None);
             return Poll::Ready((sent, output));
         }
-        if let Some(Poll::Ready(output)) =
-            this.hedge.as_mut().map(|hedge| hedge.0.as_mut().poll(cx))
+        if let Some(hedge) = this.hedge
+            && let Poll::Ready(output) = hedge.0.as_mut().poll(cx)
             && let Some(hedge) = this.hedge.take()
         {
             return Poll::Ready((hedge.1, output));

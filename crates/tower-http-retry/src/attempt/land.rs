@@ -1,30 +1,25 @@
-//! The steps that take an attempt's outcome and have it classified.
+//! The steps that take an attempt's outcome, and read as much of its body as is wanted.
 
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
-use http::{Response, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, Response};
 use tokio::time::Instant;
-use tower::BoxError;
 
 use super::{
     Inner, InnerBody, State,
     call::Call,
     flights::{Flights, Sent},
-    history::Last,
     timer::Timer,
 };
 use crate::{
-    Attempt, Error, ErrorKind, Outcome, ReplayBody, Report, Seen,
-    adapters::{self, Redirected},
-    body::{self, Held},
-    classify::{self, Class, Finding, Reply},
+    ErrorKind, ReplayBody,
+    body::Held,
+    classify::{self, Finding},
     control::Signal,
-    decide,
-    hooks::HeadOrError,
     report::events,
     time::When,
 };
@@ -33,15 +28,6 @@ use crate::{
 /// and is enough for any error document.
 const PEEK_BYTES: usize = 64 << 10;
 const PEEK_TIME: Duration = Duration::from_secs(1);
-
-/// What a tonic server answers when the `grpc-timeout` runs out.
-const GRPC_CANCELLED: u8 = 1;
-
-pub(super) enum Landed<F, R> {
-    /// A first-try success that nobody wants a closer look at.
-    Healthy(Response<R>),
-    Next(State<F, R>),
-}
 
 pub(super) struct Reading<R> {
     pub(super) sent: Sent,
@@ -59,75 +45,103 @@ enum Purpose {
 }
 
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
+    /// Whether this is a first-try success that nobody wants a closer look at.
     #[inline]
-    pub(super) fn poll_flights(
-        &mut self,
-        mut flights: Pin<&mut Flights<S::Future>>,
-        mut timer: Pin<&mut Timer>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Landed<S::Future, R>> {
-        // While its twin is out, a failure is only noted: the first good answer wins.
-        while let Some(oldest) = flights.oldest() {
-            if let Poll::Ready((sent, result)) = flights.as_mut().poll_next(cx) {
-                let now = Instant::now();
-                match result {
-                    Ok(response) if flights.oldest().is_none() || self.looks_good(&response) => {
-                        self.abandon(flights, now);
-                        return Poll::Ready(self.take_response(sent, response, now));
-                    }
-                    Ok(response) => {
-                        self.judge_response(sent, response.map(Held::new), now, now);
-                        self.history().last = None;
-                    }
-                    Err(error) => self.judge_error(sent, error.into(), now),
-                }
-                continue;
-            }
-
-            let timeout = When::after(oldest, self.lane.settings.attempt_timeout);
-            let wake = self.end().min(timeout).min(flights.hedge_at());
-            ready!(timer.as_mut().poll_until(wake, cx));
-            let now = Instant::now();
-            if timeout.min(self.end()).has_passed(now) {
-                if let Some(sent) = flights.as_mut().drop_oldest() {
-                    self.judge_timeout(sent, now);
-                }
-            } else if flights.hedge_at().has_passed(now) {
-                flights.as_mut().set_hedge(self.send_hedge(cx, now));
-            }
-        }
-        Poll::Ready(Landed::Next(self.conclude(Instant::now())))
+    pub(super) fn is_healthy(&self, response: &Response<R>) -> bool {
+        let settings = &self.lane.settings;
+        self.looks_good(response)
+            && self.attempts == 1
+            && self.history.is_none()
+            && settings.retry_if.is_none()
+            && settings.buffer_response.is_none()
+            && !events::wants_every_call()
     }
 
     #[inline]
-    fn take_response(
+    pub(super) fn observe_success(&self, mut sent: Sent, headers: &HeaderMap) {
+        if self.lane.control.heeds_successes() {
+            let now = Instant::now();
+            let took = now.saturating_duration_since(sent.at);
+            self.observe(&mut sent, Signal::Success { took, headers }, now);
+        }
+    }
+
+    #[cold]
+    pub(super) fn land(
         &mut self,
-        mut sent: Sent,
-        response: Response<R>,
-        now: Instant,
-    ) -> Landed<S::Future, R> {
+        sent: Sent,
+        result: Result<Response<R>, S::Error>,
+        flights: Pin<&mut Flights<S::Future>>,
+    ) -> State<R> {
+        let now = Instant::now();
+        match result {
+            Ok(response) if flights.oldest().is_none() || self.looks_good(&response) => {
+                self.abandon(flights, now);
+                return self.take_response(sent, response, now);
+            }
+            // While its twin is out, a failure is only noted: the first good answer wins.
+            Ok(response) => {
+                self.judge_response(sent, response.map(Held::new), now, now);
+                self.history().last = None;
+            }
+            Err(error) => self.judge_error(sent, error.into(), now),
+        }
+        self.carry_on(&flights, now)
+    }
+
+    #[cold]
+    pub(super) fn answer_alarm(
+        &mut self,
+        mut flights: Pin<&mut Flights<S::Future>>,
+        cx: &mut Context<'_>,
+    ) -> State<R> {
+        let now = Instant::now();
+        let Some(oldest) = flights.oldest() else {
+            return self.conclude(now);
+        };
+        // Since the alarm was set, an upload may have moved on or the origin may have slowed down.
+        let (end, hedge_at) = (self.end_of_attempt(oldest), self.hedge_at(oldest, now));
+        if end.has_passed(now) {
+            if let Some(sent) = flights.as_mut().drop_oldest() {
+                self.judge_timeout(sent, now);
+            }
+        } else if !hedge_at.has_passed(now) {
+            return State::Sending {
+                alarm: end.min(hedge_at),
+            };
+        } else if let Some((future, sent)) = self.send_hedge(cx, now) {
+            flights.as_mut().add_hedge(future, sent);
+        }
+        self.carry_on(&flights, now)
+    }
+
+    /// Waits for any attempt that is still out.
+    fn carry_on(&mut self, flights: &Flights<S::Future>, now: Instant) -> State<R> {
+        match flights.oldest() {
+            Some(sent) => State::Sending {
+                alarm: self.end_of_attempt(sent),
+            },
+            None => self.conclude(now),
+        }
+    }
+
+    fn take_response(&mut self, sent: Sent, response: Response<R>, now: Instant) -> State<R> {
         let settings = &self.lane.settings;
         let looks_good = self.looks_good(&response);
-        let is_watched = settings.retry_if.is_some() || settings.buffer_response.is_some();
-        if looks_good && !is_watched && self.history.is_none() && !events::wants_every_call() {
-            let took = now.saturating_duration_since(sent.at);
-            let headers = response.headers();
-            self.observe(&mut sent, Signal::Success { took, headers }, now);
-            return Landed::Healthy(response);
-        }
-
+        let is_open_ended =
+            response.status().is_informational() || classify::is_stream(response.headers());
         let response = response.map(Held::new);
         let purpose = if looks_good {
-            let is_wanted = !self.is_resume && !is_open_ended(&response);
+            let is_wanted = !self.is_resume && !is_open_ended;
             settings
                 .buffer_response
                 .filter(|_| is_wanted)
                 .map(Purpose::Buffer)
         } else {
-            let is_shown = settings.retry_if.is_some() && !is_open_ended(&response);
+            let is_shown = settings.retry_if.is_some() && !is_open_ended;
             (is_shown || classify::wants_body(&self.reply(&response, now))).then_some(Purpose::Peek)
         };
-        Landed::Next(match purpose {
+        match purpose {
             Some(purpose) => State::Reading {
                 reading: Some(Box::new(Reading {
                     sent,
@@ -140,7 +154,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 self.judge_response(sent, response, now, now);
                 self.conclude(now)
             }
-        })
+        }
     }
 
     pub(super) fn poll_reading(
@@ -148,14 +162,11 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         slot: &mut Option<Box<Reading<R>>>,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         let reading = slot.as_mut().expect("taken only as the state ends");
         let (limit, until) = match reading.purpose {
             Purpose::Peek => (PEEK_BYTES, When::after(reading.received, PEEK_TIME)),
-            Purpose::Buffer(limit) => (
-                limit,
-                When::after(reading.sent.at, self.lane.settings.attempt_timeout),
-            ),
+            Purpose::Buffer(limit) => (limit, self.end_of_attempt(reading.sent.at)),
         };
         let is_slow = reading
             .response
@@ -185,194 +196,4 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
         Poll::Ready(self.conclude(now))
     }
-
-    #[inline]
-    fn outcome<T>(&self, response: &Response<T>) -> Outcome {
-        let is_grpc = self.is_grpc && response.status() == StatusCode::OK;
-        let code = is_grpc
-            .then(|| classify::grpc_status(response.headers()))
-            .flatten();
-        code.map_or(Outcome::Status(response.status()), Outcome::Grpc)
-    }
-
-    #[inline]
-    fn looks_good<T>(&self, response: &Response<T>) -> bool {
-        match self.outcome(response) {
-            Outcome::Status(status) => status.as_u16() < 400,
-            outcome => outcome == Outcome::Grpc(0),
-        }
-    }
-
-    fn reply<'a>(&self, response: &'a Response<Held<R>>, now: Instant) -> Reply<'a> {
-        Reply {
-            status: response.status(),
-            headers: response.headers(),
-            body: response.body().read(),
-            deduplicated: decide::key_retention(&self.head, &self.lane.settings).is_some(),
-            grpc: self.is_grpc,
-            patience: self.end().left(now),
-            clock: SystemTime::now(),
-        }
-    }
-
-    fn judge_response(
-        &mut self,
-        mut sent: Sent,
-        response: Response<Held<R>>,
-        received: Instant,
-        now: Instant,
-    ) {
-        let outcome = self.outcome(&response);
-        if outcome == Outcome::Grpc(GRPC_CANCELLED) && self.limits.deadline.has_passed(now) {
-            return self.judge_timeout(sent, now);
-        }
-        let mut finding = if self.looks_good(&response) {
-            Finding::perhaps_processed(Class::Success)
-        } else {
-            classify::response(&self.reply(&response, received))
-        };
-        if response.extensions().get::<Redirected>().is_some() {
-            finding.processed = true;
-            finding.invited = false;
-        }
-        if let Some(beneath) = response.extensions().get::<Report>() {
-            finding.processed = beneath.may_have_applied();
-        }
-
-        let elapsed = received.saturating_duration_since(sent.at);
-        let headers = response.headers();
-        let signal = match finding.class {
-            Class::Success => Signal::Success {
-                took: elapsed,
-                headers,
-            },
-            _ => signal(
-                finding,
-                (response.status() == StatusCode::GATEWAY_TIMEOUT).then_some(elapsed),
-            ),
-        };
-        self.observe(&mut sent, signal, now);
-        self.overrule(
-            &mut finding,
-            Ok((response.status(), headers)),
-            response.body().read(),
-        );
-
-        let attempt = Attempt {
-            number: sent.number,
-            outcome,
-            elapsed,
-            connect_time: adapters::connect_time(response.extensions(), sent.at),
-            wait: None,
-        };
-        let answered_in = received.saturating_duration_since(self.active_since(sent.at));
-        let history = self.history();
-        history.answered_in(answered_in);
-        history.record(attempt, finding, Last::Response(response), received);
-    }
-
-    fn judge_error(&mut self, sent: Sent, error: BoxError, now: Instant) {
-        let (kind, finding) = if self.upload.has_failed() {
-            (
-                ErrorKind::RequestBody,
-                Finding::perhaps_processed(Class::Permanent),
-            )
-        } else if let Some(beneath) = Error::find(&*error) {
-            let finding = Finding {
-                processed: beneath.report().may_have_applied(),
-                ..Finding::unprocessed(Class::Permanent)
-            };
-            (beneath.kind(), finding)
-        } else {
-            let (cause, mut finding) = classify::error(&*error);
-            finding.processed |= self.upload.is_empty() && classify::is_go_away(&*error);
-            (ErrorKind::of_cause(cause), finding)
-        };
-        self.judge_failure(sent, kind, Some(error), finding, now);
-    }
-
-    fn judge_timeout(&mut self, sent: Sent, now: Instant) {
-        let finding = Finding::perhaps_processed(Class::Transient);
-        self.judge_failure(sent, ErrorKind::AttemptTimeout, None, finding, now);
-    }
-
-    fn judge_failure(
-        &mut self,
-        mut sent: Sent,
-        kind: ErrorKind,
-        source: Option<BoxError>,
-        mut finding: Finding,
-        now: Instant,
-    ) {
-        // A layer beneath that enforces our deadline may be the first to notice that it has passed.
-        let kind = match self.out_of_time(now) {
-            Some(reason) if kind.is_timeout() => ErrorKind::of_stop(reason),
-            _ => kind,
-        };
-        let elapsed = now.saturating_duration_since(sent.at);
-        let timeout = kind.is_timeout().then_some(elapsed);
-        self.observe(&mut sent, signal(finding, timeout), now);
-        let timed_out = std::io::Error::from(std::io::ErrorKind::TimedOut);
-        let error = source
-            .as_deref()
-            .map_or(&timed_out as _, |source| source as _);
-        self.overrule(&mut finding, Err(error), &[]);
-        let attempt = Attempt {
-            number: sent.number,
-            outcome: Outcome::Error(kind),
-            elapsed,
-            connect_time: (kind == ErrorKind::Connect).then_some(elapsed),
-            wait: None,
-        };
-        self.history()
-            .record(attempt, finding, Last::Error(kind, source), now);
-    }
-
-    /// Lets the user's closure have the last word on whether another attempt is worth it.
-    fn overrule(&self, finding: &mut Finding, outcome: HeadOrError<'_>, body: &[u8]) {
-        let Some(judge) = &self.lane.settings.retry_if else {
-            return;
-        };
-        let worth_retrying = decide::is_worth_retrying(finding.class);
-        match (judge.0)(&Seen {
-            worth_retrying,
-            outcome,
-            body,
-        }) {
-            true if !worth_retrying => finding.class = Class::Transient,
-            false if worth_retrying => finding.class = Class::Permanent,
-            _ => {}
-        }
-    }
-
-    #[inline]
-    fn observe(&self, sent: &mut Sent, signal: Signal<'_>, now: Instant) {
-        if let Some(ticket) = sent.ticket.take() {
-            self.lane.control.observe(&self.head, ticket, signal, now);
-        }
-    }
-}
-
-/// What a failure tells the other calls to its origin.
-fn signal(finding: Finding, timeout: Option<Duration>) -> Signal<'static> {
-    match finding.class {
-        Class::Transient => Signal::Failure { timeout },
-        Class::RateLimited => Signal::RateLimited { hint: finding.hint },
-        Class::OutOfQuota => Signal::OutOfQuota { hint: finding.hint },
-        Class::Success | Class::InProgress | Class::Permanent => Signal::Neutral,
-    }
-}
-
-/// Whether a body is meant to be read as it comes, and may never end.
-fn is_open_ended<T>(response: &Response<T>) -> bool {
-    const STREAMS: [&str; 4] = [
-        "text/event-stream",
-        "application/grpc",
-        "application/x-ndjson",
-        "multipart/x-mixed-replace",
-    ];
-    let content_type = response.headers().get(CONTENT_TYPE);
-    response.status().is_informational()
-        || content_type
-            .is_some_and(|value| STREAMS.iter().any(|name| body::starts_with(value, name)))
 }

@@ -6,14 +6,16 @@
 //! Queued → Sending → Reading → Verifying → Sleeping → Reclaiming → Gated → Queued
 //! ```
 //!
-//! Each step is a method of [`Call`] that returns the next state: [`send`] has the steps up to the
-//! inner `call`, [`land`] those that take an attempt's outcome, and [`wait`] those between
-//! attempts. Any of them may go to `Stopped`, where [`finish`] makes the result.
+//! Each step is a method of [`Call`] that returns the next state. [`send`] has the steps up to the
+//! inner `call`, [`land`] those that take an attempt's outcome to [`judge`], and [`wait`] those
+//! between attempts. Any of them may go to `Stopped`, where [`finish`] makes the result.
 
 mod call;
 mod finish;
 mod flights;
+mod hedge;
 mod history;
+mod judge;
 mod land;
 mod resume;
 mod send;
@@ -33,22 +35,13 @@ use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use self::{
-    call::Call,
-    flights::Flights,
-    land::{Landed, Reading},
-    send::Leave,
-    timer::Timer,
-    wait::Gated,
-};
+use self::{call::Call, flights::Flights, land::Reading, send::Leave, timer::Timer, wait::Gated};
 use crate::{
     Error, ReplayBody, ResponseBody, StopReason,
     settings::VerifyFuture,
     shared::{Lane, Place},
     time::When,
 };
-
-type CallResult<R> = Result<Response<ResponseBody<R>>, Error>;
 
 /// How the inner service stood when a call was admitted.
 pub(crate) enum Start {
@@ -63,9 +56,11 @@ pin_project! {
     /// `F` is the inner service's future, and `R` its response body.
     // No bounds here: they would keep the compiler from proving this `Send` in `tokio::spawn`.
     pub struct ResponseFuture<S, B, F, R> {
-        call: Option<Call<S, B, R>>,
+        // Boxed, with the request's head, so that the future is cheap to move.
+        call: Option<Box<Call<S, B, R>>>,
+        state: State<R>,
         #[pin]
-        state: State<F, R>,
+        flights: Flights<F>,
         #[pin]
         timer: Timer,
     }
@@ -74,33 +69,50 @@ pin_project! {
         fn drop(this: Pin<&mut Self>) {
             let this = this.project();
             if let Some(call) = this.call {
-                call.cancel(this.state);
+                call.cancel(this.state, this.flights);
             }
         }
     }
 }
 
-pin_project! {
-    // What a healthy call never needs is boxed, to keep its future small.
-    #[project = StateProj]
-    enum State<F, R> {
-        // For the inner service to be ready.
-        Queued { leave: Leave, place: Option<Place> },
-        Sending { #[pin] flights: Flights<F> },
-        // The start of a response's body, to classify it.
-        Reading { reading: Option<Box<Reading<R>>> },
-        Verifying { verdict: VerifyFuture },
-        // Through the backoff or the server's hint. A pacer cuts the jitter on a hint short.
-        Sleeping { until: When, if_paced: When },
-        // For the last attempt to let go of the request body.
-        Reclaiming { until: When },
-        // For the budget or the pacer.
-        Gated { gated: Box<Gated> },
-        Stopped { reason: StopReason },
-    }
+/// What a call is waiting for. What a healthy call never needs is boxed, to keep its future small.
+enum State<R> {
+    /// The inner service to be ready.
+    Queued {
+        leave: Leave,
+        _place: Option<Place>,
+    },
+    /// An attempt to end, or the alarm: a time limit, or the moment to hedge.
+    Sending {
+        alarm: When,
+    },
+    /// The start of a response's body, to classify it.
+    Reading {
+        reading: Option<Box<Reading<R>>>,
+    },
+    /// The `verify` hook.
+    Verifying {
+        verdict: VerifyFuture,
+    },
+    /// The backoff or the server's hint to pass. A pacer cuts the jitter on a hint short.
+    Sleeping {
+        until: When,
+        if_paced: When,
+    },
+    /// The last attempt to let go of the request body.
+    Reclaiming {
+        until: When,
+    },
+    /// The budget or the pacer.
+    Gated {
+        gated: Box<Gated>,
+    },
+    Stopped {
+        reason: StopReason,
+    },
 }
 
-impl<F, R> From<StopReason> for State<F, R> {
+impl<R> From<StopReason> for State<R> {
     fn from(reason: StopReason) -> Self {
         Self::Stopped { reason }
     }
@@ -143,57 +155,26 @@ where
         let mut call = Call::new(lane, inner, &mut head, body, now);
         let leave = Leave::NotAsked;
         let state = match start {
-            Start::Ready => call.send(Some(head), leave, now),
-            Start::Queued(place) => State::Queued { leave, place },
+            Start::Queued(_place) => State::Queued { leave, _place },
+            Start::Ready => match call.begin_attempt(&mut head, leave, now) {
+                Ok((body, sent, alarm)) => {
+                    let future = call.inner.call(Request::from_parts(head, body));
+                    return Self::at(call, State::Sending { alarm }, Flights::one(future, sent));
+                }
+                Err(state) => state,
+            },
         };
-        Self::at(call, state)
+        Self::at(call, state, Flights::none())
     }
 
     #[inline]
-    fn at(call: Call<S, B, R>, state: State<F, R>) -> Self {
+    fn at(call: Box<Call<S, B, R>>, state: State<R>, flights: Flights<F>) -> Self {
         Self {
             call: Some(call),
             state,
+            flights,
             timer: Timer::default(),
         }
-    }
-
-    /// Drives the call to its result, and gives the number of its attempts too.
-    #[inline]
-    fn poll_call(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<(CallResult<R>, u32)> {
-        let mut this = self.project();
-        let call = this.call.as_mut().expect("polled after completion");
-        let mut result = loop {
-            let timer = this.timer.as_mut();
-            let next = match this.state.as_mut().project() {
-                StateProj::Queued { leave, .. } => ready!(call.poll_queued(leave, timer, cx)),
-                StateProj::Sending { flights } => {
-                    match ready!(call.poll_flights(flights, timer, cx)) {
-                        Landed::Healthy(response) => break Ok(response.map(ResponseBody::new)),
-                        Landed::Next(state) => state,
-                    }
-                }
-                StateProj::Reading { reading } => ready!(call.poll_reading(reading, timer, cx)),
-                StateProj::Verifying { verdict } => ready!(call.poll_verifying(verdict, timer, cx)),
-                StateProj::Sleeping { until, if_paced } => {
-                    ready!(call.poll_sleeping(*until, *if_paced, timer, cx))
-                }
-                StateProj::Reclaiming { until } => ready!(call.poll_reclaiming(*until, timer, cx)),
-                StateProj::Gated { gated } => ready!(call.poll_gated(gated, timer, cx)),
-                StateProj::Stopped { reason } => break call.finish(*reason),
-            };
-            this.state.set(next);
-        };
-
-        // A caller may keep a finished future, so it lets go of everything now.
-        let attempts = call.attempts;
-        this.state.set(StopReason::Succeeded.into());
-        this.timer.set(Timer::default());
-        if let Ok(response) = &mut result {
-            resume::equip(response, this.call);
-        }
-        *this.call = None;
-        Poll::Ready((result, attempts))
     }
 }
 
@@ -209,7 +190,41 @@ where
     type Output = Result<Response<ResponseBody<R>>, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_call(cx).map(|(result, _)| result)
+        let mut this = self.project();
+        let call = this.call.as_mut().expect("polled after completion");
+        let mut result = loop {
+            let (mut flights, timer) = (this.flights.as_mut(), this.timer.as_mut());
+            *this.state = match this.state {
+                State::Sending { alarm } => match flights.as_mut().poll_next(cx) {
+                    Poll::Ready((sent, Ok(response))) if call.is_healthy(&response) => {
+                        call.observe_success(sent, response.headers());
+                        break Ok(response.map(ResponseBody::new));
+                    }
+                    Poll::Ready((sent, result)) => call.land(sent, result, flights),
+                    Poll::Pending => {
+                        ready!(timer.poll_until(*alarm, cx));
+                        call.answer_alarm(flights, cx)
+                    }
+                },
+                State::Queued { leave, .. } => ready!(call.poll_queued(leave, flights, timer, cx)),
+                State::Reading { reading } => ready!(call.poll_reading(reading, timer, cx)),
+                State::Verifying { verdict } => ready!(call.poll_verifying(verdict, timer, cx)),
+                State::Sleeping { until, if_paced } => {
+                    ready!(call.poll_sleeping(*until, *if_paced, timer, cx))
+                }
+                State::Reclaiming { until } => ready!(call.poll_reclaiming(*until, timer, cx)),
+                State::Gated { gated } => ready!(call.poll_gated(gated, timer, cx)),
+                State::Stopped { reason } => break call.finish(*reason),
+            };
+        };
+
+        // A caller may keep a finished future, so it lets go of everything now.
+        this.timer.disarm();
+        if let Ok(response) = &mut result {
+            resume::equip(response, this.call);
+        }
+        *this.call = None;
+        Poll::Ready(result)
     }
 }
 

@@ -1,13 +1,13 @@
 //! Hands a finished call to its response body, so that a cut download can go on.
 
-use std::{future::poll_fn, pin::pin, time::Duration};
+use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Method, Response};
 use tokio::time::Instant;
 
-use super::{Inner, InnerBody, ResponseFuture, call::Call, history::Last};
+use super::{Inner, InnerBody, ResponseFuture, call::Call, flights::Flights, history::Last};
 use crate::{
-    Attempt, ErrorKind, Outcome, Repeatable, ReplayBody, ResponseBody,
+    Attempt, ErrorKind, Outcome, Repeatable, ReplayBody, Report, ResponseBody,
     body::{Download, Reopen, Reopening},
     classify::{Class, Finding},
 };
@@ -16,7 +16,7 @@ use crate::{
 #[inline]
 pub(super) fn equip<S: Inner<B, R>, B: ReplayBody, R: InnerBody>(
     response: &mut Response<ResponseBody<R>>,
-    slot: &mut Option<Call<S, B, R>>,
+    slot: &mut Option<Box<Call<S, B, R>>>,
 ) {
     let Some(call) = slot else { return };
     response
@@ -29,7 +29,7 @@ pub(super) fn equip<S: Inner<B, R>, B: ReplayBody, R: InnerBody>(
         && call.head.extension() != Some(&Repeatable::No)
         && let Some(call) = slot.take()
     {
-        response.body_mut().resume_with(download, Box::new(call));
+        response.body_mut().resume_with(download, call);
     }
 }
 
@@ -72,11 +72,16 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Reopen<R> for Call<S, B, R> {
             .record(cut, finding, Last::Error(ErrorKind::Transport, None), now);
         let state = call.decide(if made_progress { 0.0 } else { rand::random() }, now);
 
-        let future = ResponseFuture::at(call, state);
+        let future = ResponseFuture::at(call, state, Flights::none());
         Some(Box::pin(async move {
-            let mut future = pin!(future);
-            let (result, spent) = poll_fn(|cx| future.as_mut().poll_call(cx)).await;
-            (result.ok(), spent)
+            let response = future.await.ok()?;
+            let last = response
+                .extensions()
+                .get::<Report>()?
+                .history()
+                .last()?
+                .number;
+            Some((response, last))
         }))
     }
 }

@@ -19,7 +19,6 @@ use super::{
 use crate::{
     ErrorKind, ReplayBody, StopReason,
     control::{Admission, Ticket},
-    decide::{self, Grounds},
     time::When,
 };
 
@@ -35,13 +34,24 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     pub(super) fn poll_queued(
         &mut self,
         leave: &mut Leave,
+        mut flights: Pin<&mut Flights<S::Future>>,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         match self.inner.poll_ready(cx) {
             Poll::Ready(Ok(())) => {
                 let leave = mem::replace(leave, Leave::NotAsked);
-                Poll::Ready(self.send(None, leave, Instant::now()))
+                let Some(mut head) = self.head.restore() else {
+                    return Poll::Ready(StopReason::NotReplayable.into());
+                };
+                Poll::Ready(match self.begin_attempt(&mut head, leave, Instant::now()) {
+                    Ok((body, sent, alarm)) => {
+                        let future = self.inner.call(Request::from_parts(head, body));
+                        flights.set(Flights::one(future, sent));
+                        State::Sending { alarm }
+                    }
+                    Err(state) => state,
+                })
             }
             Poll::Ready(Err(error)) => {
                 let error = Last::Error(ErrorKind::Other, Some(error.into()));
@@ -62,35 +72,32 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    /// Sends an attempt on the inner service, which is ready. `head` is the caller's own, if that
-    /// is still at hand.
-    #[inline]
-    pub(super) fn send(
+    /// Readies an attempt for the inner service, which is ready too. Gives its body and its alarm,
+    /// or what to do instead.
+    #[inline(always)]
+    pub(super) fn begin_attempt(
         &mut self,
-        head: Option<Parts>,
+        head: &mut Parts,
         leave: Leave,
         now: Instant,
-    ) -> State<S::Future, R> {
+    ) -> Result<(B, Sent, When), State<R>> {
         let instead = match self.clear_to_send(leave, now) {
-            Ok(ticket) => match self.call_inner(head, ticket, now) {
-                Some((future, sent)) => {
-                    let flights = Flights::new(future, sent, self.hedge_at(now));
-                    return State::Sending { flights };
+            Ok(ticket) => match self.upload.next(&self.head) {
+                Some(body) => {
+                    let (sent, end) = self.stamp(head, ticket, now);
+                    let timeout = When::after(now, self.lane.settings.attempt_timeout);
+                    return Ok((body, sent, end.min(timeout).min(self.hedge_at(now, now))));
                 }
                 None => StopReason::NotReplayable.into(),
             },
             Err(state) => state,
         };
         self.release_inner();
-        instead
+        Err(instead)
     }
 
-    #[inline]
-    fn clear_to_send(
-        &mut self,
-        leave: Leave,
-        now: Instant,
-    ) -> Result<Option<Ticket>, State<S::Future, R>> {
+    #[inline(always)]
+    fn clear_to_send(&mut self, leave: Leave, now: Instant) -> Result<Option<Ticket>, State<R>> {
         if let Some(reason) = self.out_of_time(now) {
             return Err(reason.into());
         }
@@ -100,6 +107,14 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         if let Leave::Given(ticket) = leave {
             return Ok(ticket.map(|ticket| ticket.used_at(now)));
         }
+        match self.lane.control.wave_through(now) {
+            Some(ticket) => Ok(Some(ticket)),
+            None => self.ask_leave(now),
+        }
+    }
+
+    #[cold]
+    fn ask_leave(&mut self, now: Instant) -> Result<Option<Ticket>, State<R>> {
         match self.lane.control.admit(&self.head, self.ask(now), now) {
             Admission::Go(ticket) => Ok(Some(ticket)),
             Admission::Refuse(refusal) => Err(self.refused(refusal)),
@@ -109,62 +124,32 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    #[inline]
-    fn call_inner(
+    /// Counts an attempt, and tells it when the call ends.
+    #[inline(always)]
+    pub(super) fn stamp(
         &mut self,
-        head: Option<Parts>,
+        head: &mut Parts,
         ticket: Option<Ticket>,
         now: Instant,
-    ) -> Option<(S::Future, Sent)> {
-        let mut head = head.or_else(|| self.head.restore())?;
-        let body = self.upload.next(&self.head)?;
+    ) -> (Sent, When) {
         if let Some(history) = &mut self.history {
             history.last = None;
             history.leases = None;
             history.turn = None;
         }
-        self.first_sent.get_or_insert(now);
         self.attempts += 1;
         self.lane.count_attempt(self.attempts);
-        let end = self.end();
+        let end = match self.first_sent {
+            Some(_) => self.end(),
+            None => self.limits.end(*self.first_sent.insert(now)),
+        };
         self.limits
-            .stamp(&mut head, end, &self.lane.settings, self.is_grpc, now);
+            .stamp(head, end, &self.lane.settings, self.is_grpc, now);
         let sent = Sent {
             number: self.attempts,
             at: now,
             ticket,
         };
-        Some((self.inner.call(Request::from_parts(head, body)), sent))
-    }
-
-    #[inline]
-    fn hedge_at(&self, now: Instant) -> When {
-        let settings = &self.lane.settings;
-        // An upstream that deduplicates would answer the twin with a 409.
-        let may_hedge = settings.hedge.is_some()
-            && self.attempts == 1
-            && settings.max_attempts > 1
-            && Grounds::of(&self.head, settings) == Grounds::Idempotent
-            && decide::key_retention(&self.head, settings).is_none();
-        let after = may_hedge.then(|| self.lane.control.hedge_after(&self.head, now));
-        after
-            .flatten()
-            .map_or(When::Never, |after| When::after(now, after))
-    }
-
-    /// Sends a second copy, but only if it can go at once.
-    pub(super) fn send_hedge(
-        &mut self,
-        cx: &mut Context<'_>,
-        now: Instant,
-    ) -> Option<(S::Future, Sent)> {
-        let can_go =
-            self.upload.is_complete() && matches!(self.inner.poll_ready(cx), Poll::Ready(Ok(())));
-        let ticket = can_go
-            .then(|| self.lane.control.pay_for_hedge(&self.head, now))
-            .flatten();
-        let hedge = ticket.and_then(|ticket| self.call_inner(None, Some(ticket), now));
-        self.release_inner();
-        hedge
+        (sent, end)
     }
 }

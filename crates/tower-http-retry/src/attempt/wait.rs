@@ -37,7 +37,7 @@ pub(super) struct Gated {
 
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// What follows an attempt that has been judged.
-    pub(super) fn conclude(&mut self, now: Instant) -> State<S::Future, R> {
+    pub(super) fn conclude(&mut self, now: Instant) -> State<R> {
         let out_of_time = self.out_of_time(now);
         let history = self.history();
         let beneath = history
@@ -55,7 +55,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    pub(super) fn decide(&mut self, dice: f64, now: Instant) -> State<S::Future, R> {
+    pub(super) fn decide(&mut self, dice: f64, now: Instant) -> State<R> {
         let history = self.history();
         let (finding, not_before, room) = (history.finding, history.not_before, history.room());
         let facts = Facts {
@@ -74,7 +74,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    fn verify(&mut self) -> State<S::Future, R> {
+    fn verify(&mut self) -> State<R> {
         let (Some(hook), Some(mut head)) = (self.lane.settings.verify.clone(), self.head.restore())
         else {
             return StopReason::NotRepeatable.into();
@@ -96,7 +96,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         verdict: &mut VerifyFuture,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         let Poll::Ready(verdict) = verdict.as_mut().poll(cx) else {
             let end = self.end();
             return timer
@@ -118,7 +118,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         })
     }
 
-    fn begin_wait(&mut self, wait: Duration, now: Instant) -> State<S::Future, R> {
+    fn begin_wait(&mut self, wait: Duration, now: Instant) -> State<R> {
         if let Some(refusal) = self
             .lane
             .control
@@ -180,7 +180,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         if_paced: When,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         ready!(timer.poll_until(if_paced, cx));
         if if_paced < until && !self.lane.control.paces(&self.head, Instant::now()) {
             return Poll::Ready(State::Sleeping {
@@ -199,7 +199,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         until: When,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         let reclaimed = self.upload.poll_reclaim(cx);
         if reclaimed.is_pending() {
             ready!(timer.poll_until(until.min(self.end()), cx));
@@ -222,7 +222,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         gated: &mut Gated,
         mut timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<State<S::Future, R>> {
+    ) -> Poll<State<R>> {
         loop {
             let now = Instant::now();
             let history = self.history();
@@ -263,20 +263,20 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    pub(super) fn gated(waiter: Waiter, counted: Instant) -> State<S::Future, R> {
+    pub(super) fn gated(waiter: Waiter, counted: Instant) -> State<R> {
         State::Gated {
             gated: Box::new(Gated { waiter, counted }),
         }
     }
 
-    fn cleared(ticket: Ticket) -> State<S::Future, R> {
+    fn cleared(ticket: Ticket) -> State<R> {
         State::Queued {
             leave: Leave::Given(Some(ticket)),
-            place: None,
+            _place: None,
         }
     }
 
-    pub(super) fn refused(&mut self, refusal: Refusal) -> State<S::Future, R> {
+    pub(super) fn refused(&mut self, refusal: Refusal) -> State<R> {
         let finding = &mut self.history().finding;
         finding.hint = finding.hint.max(refusal.retry_after);
         State::from(match refusal.reason {

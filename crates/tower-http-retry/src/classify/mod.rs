@@ -20,7 +20,7 @@ pub(crate) use self::{
     error::{Cause, error, is_go_away},
     grpc::grpc_status,
     hint::exhausted_for,
-    response::{response, wants_body},
+    response::{is_stream, response, wants_body},
 };
 
 /// What the outcome of one attempt shows.

@@ -1,5 +1,7 @@
 //! Classifies a response: by its status, then by the dialects, then by the server's own word.
 
+use http::HeaderMap;
+
 use super::{
     Class, Finding, Reply,
     dialects::{Meaning, REPLAYED, RULES, Rule, SHOULD_RETRY, Sign},
@@ -10,16 +12,25 @@ use super::{
 };
 
 /// Content types whose bodies may go on for as long as the caller listens.
-const STREAMS: &[&str] = &["text/event-stream", "application/grpc"];
+const STREAMS: &[&str] = &[
+    "text/event-stream",
+    "application/grpc",
+    "application/x-ndjson",
+    "multipart/x-mixed-replace",
+];
+
+/// Whether a body is meant to be read as it comes, and may never end.
+pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
+    items(headers, "content-type").any(|text| {
+        let text = text.to_ascii_lowercase();
+        STREAMS.iter().any(|stream| text.starts_with(stream))
+    })
+}
 
 /// Whether to read the start of the body before [`response`]: the attempt may be retried, or its
 /// body may change the verdict.
 pub(crate) fn wants_body(reply: &Reply<'_>) -> bool {
-    let is_stream = items(reply.headers, "content-type").any(|text| {
-        let text = text.to_ascii_lowercase();
-        STREAMS.iter().any(|stream| text.starts_with(stream))
-    });
-    if is_stream || grpc::failed(reply) {
+    if is_stream(reply.headers) || grpc::failed(reply) {
         return false;
     }
     rules_for(reply).next().is_some()

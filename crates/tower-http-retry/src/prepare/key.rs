@@ -1,6 +1,6 @@
 use std::fmt;
 
-use http::{HeaderName, HeaderValue, Method, header::Entry, request::Parts};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header::Entry, request::Parts};
 use sha2::{Digest, Sha256};
 use uuid::{Builder, Uuid, fmt::Hyphenated};
 
@@ -84,7 +84,11 @@ impl KeySettings {
         if chosen.is_none() && !(self.inject && is_write) {
             return;
         }
-        match head.headers.try_entry(&self.header) {
+        self.insert(&mut head.headers, chosen);
+    }
+
+    fn insert(&self, headers: &mut HeaderMap, chosen: Option<&IdempotencyKey>) {
+        match headers.try_entry(&self.header) {
             Ok(Entry::Vacant(entry)) => drop(entry.try_insert(self.value(chosen))),
             Ok(Entry::Occupied(mut entry)) if entry.get().as_bytes().trim_ascii().is_empty() => {
                 entry.insert(self.value(chosen));

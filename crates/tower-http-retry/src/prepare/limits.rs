@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use http::request::Parts;
+use http::{HeaderMap, request::Parts};
 use tokio::time::Instant;
 
 use super::{Deadline, deadline};
@@ -19,7 +19,7 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(settings: &Settings, head: &Parts, is_grpc: bool, now: Instant) -> Self {
         let mut deadline = settings.deadline.map(|time| When::after(now, time));
         let mut max_elapsed = settings.max_elapsed;
@@ -56,7 +56,7 @@ impl Limits {
     }
 
     /// Tells the layers beneath, and the upstream, how long this attempt has.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stamp(
         &self,
         head: &mut Parts,
@@ -75,17 +75,24 @@ impl Limits {
         }
 
         // `max_elapsed` stays off the wire: a server would take it as a limit on a long response.
-        if self.deadline == When::Never {
-            return;
+        if (is_grpc || settings.deadline_header.is_some()) && self.deadline != When::Never {
+            write_time_left(
+                &mut head.headers,
+                self.deadline.left(now),
+                settings,
+                is_grpc,
+            );
         }
-        // A header map that is full goes out as the caller made it.
-        if let Some(name) = &settings.deadline_header {
-            let left = deadline::header_value(self.deadline.left(now));
-            let _ = head.headers.try_insert(name, left);
-        }
-        if is_grpc {
-            grpc::set_timeout(&mut head.headers, self.deadline.left(now));
-        }
+    }
+}
+
+fn write_time_left(headers: &mut HeaderMap, left: Duration, settings: &Settings, is_grpc: bool) {
+    // A header map that is full goes out as the caller made it.
+    if let Some(name) = &settings.deadline_header {
+        let _ = headers.try_insert(name, deadline::header_value(left));
+    }
+    if is_grpc {
+        grpc::set_timeout(headers, left);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The first stage: fix a call's time limits, give it a key, and keep its head for repeats.
 
 mod deadline;
+mod fields;
 mod key;
 mod limits;
 mod snapshot;

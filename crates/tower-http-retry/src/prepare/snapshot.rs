@@ -2,65 +2,45 @@ use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, request::Parts,
 };
 
-use super::Deadline;
-
-/// Room for the headers of most requests, so that the buffer is allocated once.
-const USUAL_SIZE: usize = 512;
-/// Before each header: its name's length, its value's length, and whether it is sensitive.
-const PREFIX: usize = 2 + 8 + 1;
+use super::{
+    Deadline,
+    fields::{Field, Fields},
+};
 
 /// A request's head, kept for repeats.
 ///
 /// Nearly all calls succeed at once, so this is built for a cheap copy and not for a cheap read:
 /// the headers go into one buffer, and a map is made of them only for a retry.
-#[derive(Clone)]
 pub(crate) struct Snapshot {
     method: Method,
     uri: Uri,
     version: Version,
     extensions: Extensions,
-    headers: Vec<u8>,
-}
-
-struct Field<'a> {
-    name: &'a [u8],
-    value: &'a [u8],
-    sensitive: bool,
+    headers: Fields,
 }
 
 impl Snapshot {
-    #[inline]
-    pub(crate) fn new(head: &Parts) -> Self {
-        let mut headers = Vec::with_capacity(if head.headers.is_empty() {
-            0
-        } else {
-            USUAL_SIZE
-        });
-        for (name, value) in &head.headers {
-            let name = name.as_str().as_bytes();
-            let mut prefix = [0; PREFIX];
-            // `http` refuses longer names.
-            prefix[..2].copy_from_slice(&(name.len() as u16).to_ne_bytes());
-            prefix[2..10].copy_from_slice(&(value.len() as u64).to_ne_bytes());
-            prefix[10] = value.is_sensitive().into();
-            headers.extend_from_slice(&prefix);
-            headers.extend_from_slice(name);
-            headers.extend_from_slice(value.as_bytes());
-        }
+    /// All but the headers, which follow once the snapshot is in its place.
+    #[inline(always)]
+    pub(crate) fn without_headers(head: &Parts) -> Self {
         // Each attempt gets a new `Deadline`, so one that stands alone is not worth a clone.
-        let has_deadline = head.extensions.get::<Deadline>().is_some();
-        let extensions = if head.extensions.len() == usize::from(has_deadline) {
-            Extensions::new()
-        } else {
-            head.extensions.clone()
+        let extensions = match head.extensions.len() {
+            0 => Extensions::new(),
+            1 if head.extensions.get::<Deadline>().is_some() => Extensions::new(),
+            _ => head.extensions.clone(),
         };
         Self {
             method: head.method.clone(),
             uri: head.uri.clone(),
             version: head.version,
             extensions,
-            headers,
+            headers: Fields::new(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn keep_headers(&mut self, headers: &HeaderMap) {
+        self.headers.fill(headers);
     }
 
     #[cfg(test)]
@@ -70,14 +50,17 @@ impl Snapshot {
         head.uri = request.uri().clone();
         head.headers = request.headers().clone();
         head.extensions = request.extensions().clone();
-        Self::new(&head)
+        let mut snapshot = Self::without_headers(&head);
+        snapshot.keep_headers(&head.headers);
+        snapshot
     }
 
     /// The head again. `None` only for a header that was made without `http`'s checks.
     pub(crate) fn restore(&self) -> Option<Parts> {
         let (mut head, ()) = Request::new(()).into_parts();
-        head.headers = HeaderMap::try_with_capacity(self.fields().count()).unwrap_or_default();
-        for field in self.fields() {
+        head.headers =
+            HeaderMap::try_with_capacity(self.headers.iter().count()).unwrap_or_default();
+        for field in self.headers.iter() {
             let mut value = HeaderValue::from_bytes(field.value).ok()?;
             value.set_sensitive(field.sensitive);
             let name = HeaderName::from_lowercase(field.name).ok()?;
@@ -127,22 +110,8 @@ impl Snapshot {
     }
 
     fn field(&self, name: &HeaderName) -> Option<Field<'_>> {
-        self.fields()
+        self.headers
+            .iter()
             .find(|field| field.name == name.as_str().as_bytes())
-    }
-
-    fn fields(&self) -> impl Iterator<Item = Field<'_>> {
-        let mut rest = &self.headers[..];
-        std::iter::from_fn(move || {
-            let ([n0, n1, value_len @ .., sensitive], tail) = rest.split_first_chunk::<PREFIX>()?;
-            let (name, tail) = tail.split_at(u16::from_ne_bytes([*n0, *n1]).into());
-            let (value, tail) = tail.split_at(u64::from_ne_bytes(*value_len) as usize);
-            rest = tail;
-            Some(Field {
-                name,
-                value,
-                sensitive: *sensitive != 0,
-            })
-        })
     }
 }

@@ -114,8 +114,14 @@ impl Error {
             target,
             source,
         }));
-        if is_grpc && kind.is_timeout() {
-            error.0.source = Some(grpc::deadline_exceeded(error.to_string()));
+        // For the other kinds tonic knows better than we do what the inner error means.
+        if is_grpc && !matches!(kind, ErrorKind::RequestBody | ErrorKind::Other) {
+            let message = error.to_string();
+            error.0.source = Some(grpc::status(
+                kind.is_timeout(),
+                message,
+                error.0.source.take(),
+            ));
         }
         error
     }

@@ -17,10 +17,10 @@ pub(crate) struct Upload<B> {
 
 impl<B: ReplayBody> Upload<B> {
     #[inline]
-    pub(crate) fn new(body: B, head: &Snapshot, held_bytes: &Cap) -> Self {
+    pub(crate) fn new(body: B, extensions: &http::Extensions, held_bytes: &Cap) -> Self {
         let Replay { source, is_empty } = body.into_replay();
         if let Source::Stream(stream) = &source {
-            stream.lock().tape = match head.extension::<BodyFactory<B>>() {
+            stream.lock().tape = match extensions.get::<BodyFactory<B>>() {
                 Some(_) => Tape::Checksum(Checksum::default()),
                 None => Tape::empty(held_bytes.empty_lease()),
             };

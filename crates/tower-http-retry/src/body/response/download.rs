@@ -20,6 +20,15 @@ impl Download {
     /// `None` if nothing could show that a later response is of the same version.
     #[inline]
     pub(crate) fn of(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+        // For the few headers of a response, a scan is cheaper than two lookups.
+        let is_validator = |name| name == header::ETAG || name == header::LAST_MODIFIED;
+        headers
+            .keys()
+            .any(is_validator)
+            .then(|| Self::read(status, headers))?
+    }
+
+    fn read(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
         let validator = strong_validator(headers)?;
         let ranges = headers.get(header::ACCEPT_RANGES);
         if ranges.is_some_and(|ranges| ranges.as_bytes().trim_ascii().eq_ignore_ascii_case(b"none"))

@@ -32,7 +32,7 @@ impl BodyError {
     pub(super) fn deadline(is_grpc: bool) -> Self {
         Self {
             kind: Kind::Deadline,
-            source: is_grpc.then(|| grpc::deadline_exceeded(LATE.to_owned())),
+            source: is_grpc.then(|| grpc::status(true, LATE.to_owned(), None)),
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
     collections::VecDeque,
     fmt,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::{Buf, Bytes};
@@ -157,30 +157,24 @@ where
     R: Body,
     R::Error: Into<BoxError>,
 {
-    /// The next frame from the server, or `Err` once the deadline has passed.
-    fn poll_in_time(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
-        let is_over = self.is_end_stream();
-        let mut this = self.project();
-        let is_late = matches!(*this.deadline, When::At(at) if at <= Instant::now());
-        if is_late && is_over {
-            return Poll::Ready(None);
-        }
-        let resume = this
-            .extras
-            .as_mut()
-            .and_then(|extras| extras.resume.as_mut());
-        let next = match resume {
-            _ if is_late => return Poll::Ready(Some(Err(BodyError::deadline(*this.is_grpc)))),
-            Some(resume) => resume.poll_frame(this.source.as_mut(), cx),
-            None => this.source.poll_frame(cx),
+    fn poll_deadline(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.project();
+        let When::At(at) = *this.deadline else {
+            return Poll::Pending;
         };
-        if let (Poll::Pending, When::At(at)) = (&next, *this.deadline) {
-            let timer = &mut this.extras.get_or_insert_default().timer;
-            let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
-            ready!(timer.as_mut().poll(cx));
-            return Poll::Ready(Some(Err(BodyError::deadline(*this.is_grpc))));
-        }
-        next
+        let timer = &mut this.extras.get_or_insert_default().timer;
+        timer
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)))
+            .as_mut()
+            .poll(cx)
+    }
+
+    /// A body that is over has outlived nothing, which spares most bodies a look at the clock.
+    #[inline]
+    fn is_late(&self) -> bool {
+        self.deadline != When::Never
+            && !self.is_end_stream()
+            && self.deadline.has_passed(Instant::now())
     }
 }
 
@@ -192,19 +186,32 @@ where
     type Data = Bytes;
     type Error = BodyError;
 
+    #[inline]
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
-        let extras = self.as_mut().project().extras;
-        if let Some(item) = extras.as_mut().and_then(|extras| extras.queued.pop_front()) {
-            return Poll::Ready(Some(item));
-        }
-        let next = ready!(self.as_mut().poll_in_time(cx));
-        if !matches!(next, Some(Ok(_))) {
-            // The connection is let go now, however long the caller keeps this body.
-            self.set(Self::default());
-        }
-        Poll::Ready(next)
+        let this = self.as_mut().project();
+        let next = match this.extras.as_deref_mut() {
+            Some(extras) if !extras.queued.is_empty() => {
+                return Poll::Ready(extras.queued.pop_front());
+            }
+            Some(Extras {
+                resume: Some(resume),
+                ..
+            }) => resume.poll_frame(this.source, cx),
+            _ => this.source.poll_frame(cx),
+        };
+        let error = match next {
+            Poll::Ready(None) => None,
+            Poll::Ready(Some(Err(error))) => Some(error),
+            Poll::Ready(frame) if !self.is_late() => return Poll::Ready(frame),
+            Poll::Pending if self.as_mut().poll_deadline(cx).is_pending() => return Poll::Pending,
+            _ => Some(BodyError::deadline(self.is_grpc)),
+        };
+        // The connection is let go now, however long the caller keeps this body.
+        self.set(Self::default());
+        Poll::Ready(error.map(Err))
     }
 
+    #[inline]
     fn is_end_stream(&self) -> bool {
         self.queued().next().is_none()
             && self

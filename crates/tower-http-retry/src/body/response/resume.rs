@@ -19,7 +19,7 @@ use crate::{
 
 /// The response to a request for the rest, if there was one, and the attempts spent so far.
 pub(crate) type Reopening<R> =
-    Pin<Box<dyn Future<Output = (Option<Response<ResponseBody<R>>>, u32)> + Send>>;
+    Pin<Box<dyn Future<Output = Option<(Response<ResponseBody<R>>, u32)>> + Send>>;
 
 /// The call that a download came from, with its service and body types erased.
 pub(crate) trait Reopen<R>: Send {
@@ -78,9 +78,9 @@ where
     ) -> Poll<Option<Item>> {
         loop {
             if let Some((reopening, _)) = &mut self.reopening {
-                let (response, spent) = ready!(reopening.get_mut().as_mut().poll(cx));
+                let reopened = ready!(reopening.get_mut().as_mut().poll(cx));
                 let error = self.reopening.take().map(|(_, error)| error);
-                match response.and_then(|response| self.join(response, spent)) {
+                match reopened.and_then(|(response, spent)| self.join(response, spent)) {
                     Some(part) => source.set(part),
                     None => return Poll::Ready(error.map(Err)),
                 }
