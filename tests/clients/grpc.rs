@@ -179,6 +179,23 @@ async fn any_call_is_repeated_while_a_lazy_channel_cannot_connect() {
 }
 
 #[tokio::test]
+async fn a_lost_response_is_unavailable_and_is_not_repeated() {
+    let upstream = FakeUpstream::start(Step::ok().lose_response());
+    let channel = Endpoint::from_shared(upstream.url("/"))
+        .unwrap()
+        .connect_lazy();
+    let mut client = StockClient::new(quick().build().layer(channel));
+    let status = client.reserve(tea()).await.unwrap_err();
+    assert_eq!(status.code(), Code::Unavailable);
+    assert!(
+        status
+            .message()
+            .ends_with("the request may have been applied")
+    );
+    assert_eq!(upstream.ledger().effects().len(), 1);
+}
+
+#[tokio::test]
 async fn a_client_over_other_layers_can_be_spawned() {
     let (_, channel) = failing([Status::unavailable("busy")]).serve().unwrap();
     let stack = ServiceBuilder::new()
