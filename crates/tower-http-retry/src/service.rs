@@ -16,6 +16,10 @@ use crate::{
 
 /// The service that [`RetryLayer`](crate::RetryLayer) makes.
 ///
+/// It is a [`Service`] if the inner one is `Clone + Send`, and the request's body is a
+/// [`ReplayBody`]. If the compiler only says that bounds are not satisfied, try
+/// [`oneshot`](Self::oneshot), whose error names the cause.
+///
 /// It must be called inside a tokio runtime with time enabled.
 pub struct Retry<S> {
     inner: S,
