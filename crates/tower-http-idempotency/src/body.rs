@@ -1,6 +1,6 @@
 //! Reads a body up to a limit, and gives back what was read followed by what was not.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, mem};
@@ -10,6 +10,8 @@ use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use pin_project_lite::pin_project;
+
+use crate::time::within;
 
 /// Empty frames never reach a limit in bytes, so an endless run of them needs its own.
 const MAX_EMPTY_FRAMES: usize = 1 << 16;
@@ -89,7 +91,7 @@ where
         }
         None
     };
-    let cut = tokio::time::timeout(time, frames).await;
+    let cut = within(time, pin!(frames)).await;
     (content, cut.unwrap_or(Some(Cut::TooSlow)))
 }
 

@@ -26,7 +26,7 @@
 //!
 //! | Situation | Answer |
 //! |---|---|
-//! | First use of a key in its scope | The handler runs in a task that a disconnect cannot cancel, and its response is stored. |
+//! | First use of a key in its scope | The handler runs, even if the client disconnects, and its response is stored. |
 //! | Same key, method, path, query and body | The stored response, with `Idempotent-Replayed: true` and without `Set-Cookie` |
 //! | Same key, another request | 422 |
 //! | Same key, first still running | 409 with `Retry-After` |
@@ -76,6 +76,7 @@ mod run;
 mod service;
 mod settings;
 pub mod store;
+mod time;
 
 pub use body::Body;
 pub use layer::IdempotencyLayer;

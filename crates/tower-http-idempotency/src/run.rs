@@ -1,4 +1,4 @@
-//! The task behind one keyed request: claim the key, run the handler, store the outcome.
+//! The run of one keyed request: claim the key, run the handler, store the outcome.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{Either, select};
-use http::request::Parts;
-use http::{Response, StatusCode};
-use tokio::sync::oneshot;
+use futures_util::future::{Either, poll_immediate, select};
+use http::{Request, Response, StatusCode};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{debug, error, warn};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tower::Service;
+use tracing::{Instrument, debug, error, warn};
 
 use crate::body::{self, Body, Content};
 use crate::layer::IdempotencyLayer;
@@ -20,6 +21,7 @@ use crate::outcome;
 use crate::problem::Problem;
 use crate::rules::{self, Exit, NoEffect, Verdict};
 use crate::store::{Claim, Store, StoreError};
+use crate::time::within;
 
 pub(crate) type Answer<B, E> = Result<Response<Body<B>>, E>;
 
@@ -50,54 +52,88 @@ impl NotRun {
 pub(crate) struct Run<St> {
     layer: IdempotencyLayer<St>,
     claim: Claim,
+    /// `drain` waits while this is held.
+    tracked: Option<TaskTrackerToken>,
 }
 
 impl<St: Store> Run<St> {
     pub(crate) fn new(layer: IdempotencyLayer<St>, claim: Claim) -> Self {
-        Self { layer, claim }
+        let tracked = Some(layer.shared.tasks.token());
+        Self {
+            layer,
+            claim,
+            tracked,
+        }
     }
 
-    /// Sends exactly one answer to `reply`, and carries on whether or not anyone hears it.
-    pub(crate) async fn drive<F, B, E>(
+    /// Drives the run so that dropping the returned future cannot cut it short.
+    ///
+    /// The first poll happens here, where nothing can cancel it. A run that has to wait goes on in
+    /// a task of its own; one that does not, such as a replay from memory, is spared the task.
+    pub(crate) fn start<S, ReqBody, B>(
+        self,
+        inner: S,
+        request: Request<ReqBody>,
+    ) -> impl Future<Output = Answer<B, S::Error>>
+    where
+        S: Service<Request<ReqBody>, Response = Response<B>, Future: Send, Error: Send>,
+        S: Send + 'static,
+        ReqBody: Send + 'static,
+        B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+    {
+        let mut run = Box::pin(self.drive(inner, request));
+        async move {
+            if let Some(answer) = poll_immediate(&mut run).await {
+                return answer;
+            }
+            // No answer means that the runtime is shutting down, or that the store panicked.
+            let answer = tokio::spawn(run.in_current_span()).await;
+            answer.unwrap_or_else(|_| Ok(Problem::OutcomeUnknown.into_response()))
+        }
+    }
+
+    async fn drive<S, ReqBody, B>(
         mut self,
-        mut head: Parts,
-        handler: impl FnOnce(Parts) -> F,
-        reply: oneshot::Sender<Answer<B, E>>,
-    ) where
-        F: Future<Output = Result<Response<B>, E>>,
+        mut inner: S,
+        mut request: Request<ReqBody>,
+    ) -> Answer<B, S::Error>
+    where
+        S: Service<Request<ReqBody>, Response = Response<B>>,
         B: http_body::Body<Data = Bytes>,
     {
-        if let Err(refusal) = self.claim_key().await {
-            // Whatever the inner service reserved must not wait for a store that is down.
-            drop((head, handler));
-            let in_doubt = matches!(refusal, NotRun::Refuse(Problem::StoreUnavailable));
-            let _ = reply.send(Ok(refusal.into_response()));
-            if in_doubt {
-                // The rare paths are boxed, or they would make every task larger.
-                Box::pin(self.withdraw()).await;
+        if let Err(not_run) = self.claim_key().await {
+            if let NotRun::Refuse(Problem::StoreUnavailable) = not_run
+                && let Ok(permit) = Arc::clone(&self.layer.shared.releases).try_acquire_owned()
+            {
+                tokio::spawn(self.withdraw(permit).in_current_span());
             }
-            return;
+            return Ok(not_run.into_response());
         }
 
-        self.store().lend(&self.claim, &mut head.extensions);
-        let (mut answer, write) = self.while_leased(self.handle(head, handler)).await;
+        self.store().lend(&self.claim, request.extensions_mut());
+        let (answer, write) = {
+            let handler = pin!(async move { inner.call(request).await });
+            self.while_leased(pin!(self.handle(handler))).await
+        };
 
         // Written before the answer leaves, so that an immediate repeat finds it.
         let written = self.write(&write).await;
-        if let Write::Outcome(status, _) = write
-            && !matches!(written, Ok(true))
-            && !rules::stands_unstored(status, St::TRANSACTIONAL)
-        {
-            answer = Ok(Problem::NotCommitted.into_response());
-        }
-        let _ = reply.send(answer);
+        let stands = match (&write, &written) {
+            (Write::Exit(_), _) | (_, Ok(true)) => true,
+            (Write::Outcome(status, _), _) => rules::stands_unstored(*status, St::TRANSACTIONAL),
+        };
         if written.is_err() {
-            Box::pin(self.keep_writing(&write)).await;
+            tokio::spawn(async move { self.keep_writing(&write).await }.in_current_span());
+        }
+        if stands {
+            answer
+        } else {
+            Ok(Problem::NotCommitted.into_response())
         }
     }
 
     async fn claim_key(&mut self) -> Result<(), NotRun> {
-        // Checked inside the tracked task, so that `drain` either waits for it or stops it.
+        // Checked once the run is tracked, so that `drain` either waits for it or stops it.
         if self.layer.shared.tasks.is_closed() {
             return Err(NotRun::Refuse(Problem::ShuttingDown));
         }
@@ -113,18 +149,15 @@ impl<St: Store> Run<St> {
     }
 
     /// Runs the handler and reads its response.
-    async fn handle<F, B, E>(
+    async fn handle<B, E>(
         &self,
-        head: Parts,
-        handler: impl FnOnce(Parts) -> F,
+        handler: impl Future<Output = Result<Response<B>, E>>,
     ) -> (Answer<B, E>, Write)
     where
-        F: Future<Output = Result<Response<B>, E>>,
         B: http_body::Body<Data = Bytes>,
     {
         let run = async {
-            let result = handler(head).await;
-            match result {
+            match handler.await {
                 Ok(response) if response.extensions().get::<NoEffect>().is_some() => {
                     (Ok(response.map(Body::untouched)), self.exit(false))
                 }
@@ -170,10 +203,8 @@ impl<St: Store> Run<St> {
         (response, Write::Outcome(status, stored))
     }
 
-    async fn while_leased<T>(&self, work: impl Future<Output = T>) -> T {
-        // Boxed on first poll, which a handler that answers at once never comes to.
-        let renewals = async { Box::pin(self.renew_lease()).await };
-        match select(pin!(work), pin!(renewals)).await {
+    async fn while_leased<T>(&self, work: impl Future<Output = T> + Unpin) -> T {
+        match select(work, pin!(self.renew_lease())).await {
             Either::Left((output, _)) => output,
             Either::Right(((), work)) => work.await,
         }
@@ -196,21 +227,16 @@ impl<St: Store> Run<St> {
     }
 
     /// Undoes a claim that failed, but may have reached the store.
-    async fn withdraw(self) {
-        let Ok(permit) = Arc::clone(&self.layer.shared.releases).try_acquire_owned() else {
-            return;
-        };
+    async fn withdraw(mut self, _permit: OwnedSemaphorePermit) {
         let write = self.exit(false);
         if self.write(&write).await.is_err() {
             self.keep_writing(&write).await;
         }
         // The claim may still be on its way, and land after its release. So look once more before
-        // it would lapse, in a task that `drain` does not wait for.
-        tokio::spawn(async move {
-            sleep(self.claim.lease / 2).await;
-            let _ = self.write(&write).await;
-            drop(permit);
-        });
+        // it would lapse, but do not keep `drain` waiting for that.
+        self.tracked = None;
+        sleep(self.claim.lease / 2).await;
+        let _ = self.write(&write).await;
     }
 
     /// Repeats a write that failed, for as long as the record could exist.
@@ -256,9 +282,9 @@ impl<St: Store> Run<St> {
         operation: &'static str,
         call: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
-        timeout(self.layer.settings.store_timeout, call)
+        within(self.layer.settings.store_timeout, pin!(call))
             .await
-            .unwrap_or_else(|_| Err(StoreError::unavailable("no answer within `store_timeout`")))
+            .unwrap_or_else(|| Err(StoreError::unavailable("no answer within `store_timeout`")))
             .inspect_err(|error| warn!(operation, %error, "a call to the idempotency store failed"))
     }
 

@@ -1,4 +1,4 @@
-//! The service: passes a request through, or reads it and hands it to a task of its own.
+//! The service: passes a request through, or reads it and starts its run.
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
@@ -9,9 +9,7 @@ use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tokio::sync::oneshot;
 use tower::Service;
-use tracing::Instrument;
 
 use crate::body::{self, Body, Cut};
 use crate::layer::IdempotencyLayer;
@@ -95,7 +93,7 @@ where
 
 async fn keyed<S, St, ReqBody, ResBody>(
     layer: IdempotencyLayer<St>,
-    mut inner: S,
+    inner: S,
     scope: Option<Digest>,
     key: Digest,
     head: Parts,
@@ -127,16 +125,8 @@ where
         retention: settings.retention,
     };
 
-    // From the claim on nothing may depend on this future, which a disconnect drops.
-    let (reply, answer) = oneshot::channel();
-    let tasks = layer.shared.tasks.clone();
-    let handler = move |head| inner.call(Request::from_parts(head, Body::complete(content)));
-    let run = Run::new(layer, claim).drive(head, handler, reply);
-    tasks.spawn(run.in_current_span());
-
-    // No answer means that the runtime is shutting down, or that the store panicked.
-    let lost = |_| Ok(Problem::OutcomeUnknown.into_response());
-    answer.await.unwrap_or_else(lost)
+    let request = Request::from_parts(head, Body::complete(content));
+    Run::new(layer, claim).start(inner, request).await
 }
 
 impl<S: Clone, St> Clone for Idempotency<S, St> {

@@ -139,7 +139,9 @@ struct Table {
 impl Table {
     fn claim(&mut self, claim: &Claim, now: Instant) -> Result<Claimed, StoreError> {
         for _ in 0..EXPIRED_PER_CLAIM {
-            self.remove_one_expired(now);
+            if !self.remove_one_expired(now) {
+                break;
+            }
         }
         if let Some(entry) = self.get(&claim.id, now) {
             let state = State::new(entry.outcome.clone(), now < entry.leased_until);
@@ -167,9 +169,15 @@ impl Table {
         if !self.owns(claim, now) {
             return Ok(false);
         }
-        let entry = Entry::new(claim, now + lease, outcome);
-        self.make_room(claim, entry.size() - size(0), now)?;
-        self.put(claim.id, entry);
+        let updated = Entry::new(claim, now + lease, outcome);
+        let growth = updated.size() - size(0);
+        self.make_room(claim, growth, now)?;
+        self.charge(claim.scope, growth);
+        if let Some(entry) = self.shards[usize::from(claim.id[0])].get_mut(&claim.id) {
+            self.expiries.remove(&(entry.expires, claim.id));
+            self.expiries.insert((updated.expires, claim.id));
+            **entry = updated;
+        }
         Ok(true)
     }
 
@@ -200,20 +208,30 @@ impl Table {
         in_scope.min(self.capacity.saturating_sub(self.used))
     }
 
-    fn put(&mut self, id: Digest, entry: Entry) {
-        self.remove(&id);
-        self.used += entry.size();
-        if let Some(scope) = entry.scope {
-            *self.used_by_scope.entry(scope).or_default() += entry.size();
+    fn charge(&mut self, scope: Option<Digest>, bytes: usize) {
+        self.used += bytes;
+        if let Some(scope) = scope {
+            *self.used_by_scope.entry(scope).or_default() += bytes;
         }
-        self.expiries.insert((entry.expires, id));
-        self.shards[usize::from(id[0])].insert(id, Box::new(entry));
+    }
+
+    fn put(&mut self, id: Digest, entry: Entry) {
+        let (scope, size, expires) = (entry.scope, entry.size(), entry.expires);
+        if let Some(old) = self.shards[usize::from(id[0])].insert(id, Box::new(entry)) {
+            self.forget(&id, &old);
+        }
+        self.charge(scope, size);
+        self.expiries.insert((expires, id));
     }
 
     fn remove(&mut self, id: &Digest) {
-        let Some(entry) = self.shards[usize::from(id[0])].remove(id) else {
-            return;
-        };
+        if let Some(entry) = self.shards[usize::from(id[0])].remove(id) {
+            self.forget(id, &entry);
+        }
+    }
+
+    /// Takes an entry that has left its shard out of the index and the counts.
+    fn forget(&mut self, id: &Digest, entry: &Entry) {
         self.expiries.remove(&(entry.expires, *id));
         self.used -= entry.size();
         if let Some(scope) = entry.scope

@@ -118,6 +118,28 @@ async fn a_response_is_sent_though_the_store_is_down_and_stored_later() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn drain_waits_until_a_failed_write_has_gone_through() {
+    for before_the_claim in [true, false] {
+        let store = Faulty::new();
+        let (layer, link) = (store.layer(), store.clone());
+        let app = App::new(layer.clone(), move |_, _| {
+            link.set(Link::Down);
+            async {}
+        });
+        if before_the_claim {
+            store.set(Link::Down);
+        }
+        app.post("k").await;
+        let drained = tokio::spawn(async move { layer.drain().await });
+        wait(60.0).await;
+        assert!(!drained.is_finished());
+        store.set(Link::Up);
+        wait(5.1).await;
+        assert!(drained.is_finished());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unconfirmed_commit_is_never_reported_as_a_success_or_as_not_processed() {
     for link in [Link::Down, Link::LosesReplies] {
         for status in [StatusCode::CREATED, StatusCode::SERVICE_UNAVAILABLE] {
