@@ -23,6 +23,8 @@ pub(super) enum Verdict {
 #[derive(Debug, Default)]
 pub(super) struct Doubt {
     level: f64,
+    /// Each trial that fails puts off the next, since it costs others under the same limit too.
+    failed_trials: f64,
     /// What has come since the level was last zero.
     probes: u32,
     refusals: f64,
@@ -32,6 +34,18 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
+    pub(super) fn trial_ended(&mut self, went_well: bool) {
+        self.failed_trials = (self.failed_trials + f64::from(!went_well)).min(3.0);
+        self.reset();
+    }
+
+    fn reset(&mut self) {
+        *self = Self {
+            failed_trials: self.failed_trials,
+            ..Self::default()
+        };
+    }
+
     pub(super) fn probed(&mut self) {
         self.probes = self.probes.saturating_add(1);
     }
@@ -55,13 +69,18 @@ impl Doubt {
         self.accepted += f64::from(accepted);
         self.level += 1.0 - f64::from(accepted) / (EARLY * plateau);
         if self.level <= 0.0 {
-            *self = Self::default();
+            self.reset();
         }
         if self.level < ENOUGH {
             Verdict::KeepPacing
         } else if self.accepted >= DENSE * self.refusals {
-            Verdict::TryFaster
-        } else if self.probes >= PILING_UP || self.level >= 2.0 * ENOUGH {
+            let due = self.level >= ENOUGH * (1.0 + 2.0 * self.failed_trials);
+            if due {
+                Verdict::TryFaster
+            } else {
+                Verdict::KeepPacing
+            }
+        } else if self.probes >= PILING_UP || self.level >= 3.0 * ENOUGH {
             Verdict::LetGo
         } else {
             Verdict::KeepPacing

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use super::table::Expiring;
+use super::table::Entry;
 
 const SAMPLES: usize = 256;
 /// The percentile is worked out each time this many samples have come, and is unknown till then.
@@ -32,15 +32,6 @@ pub(super) struct Latencies {
 }
 
 impl Latencies {
-    pub(super) fn new(now: Instant) -> Self {
-        Self {
-            micros: VecDeque::new(),
-            unsorted: 0,
-            threshold: None,
-            updated: now,
-        }
-    }
-
     pub(super) fn threshold(&self) -> Option<Duration> {
         self.threshold
     }
@@ -70,7 +61,16 @@ impl Latencies {
     }
 }
 
-impl Expiring for Latencies {
+impl Entry for Latencies {
+    fn new(now: Instant) -> Self {
+        Self {
+            micros: VecDeque::new(),
+            unsorted: 0,
+            threshold: None,
+            updated: now,
+        }
+    }
+
     fn is_expired(&self, now: Instant) -> bool {
         now >= self.updated + FORGET_AFTER
     }

@@ -15,7 +15,7 @@ use super::{
     onset::Onset,
     pace::Pace,
     scope::Route,
-    table::Expiring,
+    table::Entry,
 };
 
 /// The end of a hold that proves nothing, since hints are often rounded up.
@@ -27,6 +27,7 @@ const PROBE_EVERY: Duration = Duration::from_millis(200);
 const FIRST_ATTEMPT_ROOM: Duration = Duration::from_secs(2);
 /// The pacer ends once nothing has been refused or has had to wait for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(30);
+const LONGEST_WATCH: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(super) struct Pacer {
@@ -51,15 +52,6 @@ struct Pacing {
 }
 
 impl Pacer {
-    pub(super) fn new(now: Instant) -> Self {
-        Self {
-            route: Route::default(),
-            onset: Onset::new(now),
-            pacing: None,
-            needed_until: now,
-        }
-    }
-
     /// Whether calls to `route` are being paced.
     pub(super) fn covers(&self, route: Route) -> bool {
         self.pacing.is_some() && self.route.covers(route)
@@ -80,7 +72,8 @@ impl Pacer {
         } else {
             self.route.common(route)
         };
-        self.needed_until = self.needed_until.max(later(now, hint));
+        // Without the cap, stray refusals with long hints could fill the table for days.
+        self.needed_until = self.needed_until.max(now + hint.min(LONGEST_WATCH));
         self.onset.refused(ticket.purpose, now);
         if let Some(pacing) = &mut self.pacing {
             let verdict = pacing.refused(ticket, hint, now);
@@ -151,11 +144,12 @@ impl Pacing {
             self.pace.discount(ticket);
             return self.judge_trial(ticket, true, now);
         }
+        let was_blocked = self.pace.is_blocked();
         let Some(accepted) = self.pace.refused(ticket, now) else {
             return Verdict::KeepPacing;
         };
-        // One refusal only means that the pace was too high. A second in a row means "stop".
-        if accepted == 0 {
+        // One refusal only means that the pace was too high. Several in a row mean "stop".
+        if was_blocked && self.pace.is_blocked() {
             self.hold_for(hint, now);
         }
         self.doubt.refused(accepted, self.pace.plateau())
@@ -196,7 +190,7 @@ impl Pacing {
         self.trial = None;
         self.pace
             .restart(if went_well { Trial::SPEEDUP } else { 1.0 }, now);
-        self.doubt = Doubt::default();
+        self.doubt.trial_ended(went_well);
         match went_well {
             true if self.pace.base() >= UNLIMITED => Verdict::LetGo,
             true => Verdict::TryFaster,
@@ -279,8 +273,18 @@ impl Valve for Pacer {
     }
 }
 
-impl Expiring for Pacer {
+impl Entry for Pacer {
+    fn new(now: Instant) -> Self {
+        Self {
+            route: Route::default(),
+            onset: Onset::new(now),
+            pacing: None,
+            needed_until: now,
+        }
+    }
+
     fn is_expired(&self, now: Instant) -> bool {
-        now >= self.needed_until + FORGET_AFTER
+        let hold = self.pacing.as_ref().map(|pacing| pacing.hold.end);
+        now >= self.needed_until.max(hold.unwrap_or(self.needed_until)) + FORGET_AFTER
     }
 }

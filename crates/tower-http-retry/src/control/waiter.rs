@@ -8,9 +8,8 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    Admission, Ask, Fare, Gate, Queues, Ticket, Turn,
-    budget::{self, Budget},
-    line::{self, Gated, Step, Visit},
+    Admission, Ask, Fare, Gate, Queues, Ticket, Turn, budget,
+    line::{self, Step, Visit},
 };
 
 /// A place in line. Dropping it leaves the line and passes the turn on.
@@ -105,10 +104,9 @@ impl Waiter {
             ..Ticket::new(purpose, now)
         };
         if let Some(key) = self.budget {
-            let make = || Gated::new(Budget::new(now));
-            let step = queues.budgets.entry(key, now, make, |budget| {
-                budget.step(visit, ticket(), waker, now)
-            });
+            let step = queues
+                .budgets
+                .entry(key, now, |budget| budget.step(visit, ticket(), waker, now));
             return step.unwrap_or((Step::Refuse(budget::SPENT), None));
         }
         let step = self.pacer.and_then(|key| {
