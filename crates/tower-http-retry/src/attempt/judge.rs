@@ -81,10 +81,7 @@ impl<S, B, R> Call<S, B, R> {
                 took: elapsed,
                 headers,
             },
-            _ => signal(
-                finding,
-                (response.status() == StatusCode::GATEWAY_TIMEOUT).then_some(elapsed),
-            ),
+            _ => signal(finding, None),
         };
         self.observe(&mut sent, signal, now);
         self.overrule(
