@@ -45,27 +45,30 @@ fn compare(dir: &Path) -> Result<(), Box<dyn Error>> {
     }
     fs::create_dir_all(dir)?;
     let stated = Scale::STATED;
-    for (file, scenario, seconds, title) in [
+    for (file, scenario, seconds, title, labels) in [
         (
             "blip.svg",
             scenarios::blip(stated),
             30,
             "200 calls a second, and all get 503 for 5 s",
+            &[" of those saved", " in the outage"][..],
         ),
         (
             "overload.svg",
             scenarios::overload(stated),
             90,
             "A server at 80% of its capacity stalls for 5 s",
+            &[" of calls after 50 s succeed"],
         ),
         (
             "token-bucket.svg",
             scenarios::bucket(stated),
             70,
             "3,000 calls from 100 workers, limited to 50 a second",
+            &[" succeed", " a call"],
         ),
     ] {
-        plot::draw(&scenario, title, seconds, &dir.join(file))?;
+        plot::draw(&scenario, title, labels, seconds, &dir.join(file))?;
     }
     Ok(())
 }

@@ -38,9 +38,12 @@ fn per_second(times: impl Iterator<Item = f64>, seconds: usize) -> Vec<u32> {
 }
 
 /// Draws the first `seconds` of a scenario as an SVG, with a panel for each of three clients.
+///
+/// `labels` has the words to put after the figure of each target.
 pub fn draw(
     scenario: &Scenario,
     title: &str,
+    labels: &[&str],
     seconds: usize,
     path: &Path,
 ) -> Result<(), Box<dyn Error>> {
@@ -61,7 +64,17 @@ pub fn draw(
         let area = area
             .margin(10, 0, 0, 0)
             .titled(CLIENTS[i].name(), ("sans-serif", 19, FontStyle::Bold))?;
-        panel(&area, &scenario.figures(&runs[i]), &rates[i], top)?;
+        let figures = scenario
+            .targets
+            .iter()
+            .zip(labels)
+            .map(|(target, label)| target.measure.describe(&runs[i]) + label);
+        panel(
+            &area,
+            &figures.collect::<Vec<_>>().join(", "),
+            &rates[i],
+            top,
+        )?;
     }
     Ok(page.present()?)
 }
