@@ -98,3 +98,21 @@ async fn a_hedge_does_not_queue_for_a_permit() {
     assert!(first.is_ok() && second.is_ok());
     assert_eq!(mock.times(), [secs(0), secs(1)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_404_to_a_read_wins_at_once() {
+    let layer = warmed(RetryLayer::builder()).await;
+    let mock = Mock::new([stall(), status(404)]);
+    assert_eq!(mock.send(&layer, get()).await.unwrap().status(), 404);
+    assert!(mock.elapsed() < millis(100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_twins_hint_reaches_the_report() {
+    let layer = warmed(RetryLayer::builder()).await;
+    let mock = Mock::new([reset().after(secs(1)), hinted(503, "5400")]);
+    let wait = report(&mock.send(&layer, get()).await)
+        .retry_after()
+        .unwrap();
+    assert!((secs(5399)..secs(5400)).contains(&wait));
+}

@@ -177,3 +177,39 @@ async fn on_give_up_hears_once_of_each_call_that_fails() {
         [(StopReason::NotRetryable, 1), (StopReason::MaxAttempts, 2)]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn verify_settles_an_unknown_outcome_that_is_not_worth_a_retry() {
+    for reply in [status(507), status(500).header("x-should-retry", "false")] {
+        let mock = Mock::new([reply]);
+        let answer = mock.send(&verifying(|| Verified::NotApplied), post()).await;
+        assert_eq!(
+            (mock.count(), report(&answer).failure()),
+            (1, Some(Failure::Permanent))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_response_is_still_whole_after_verify() {
+    let mock = Mock::new([status(500).body(vec![b'x'; 100_000])]);
+    assert_eq!(
+        text(mock.send(&verifying(|| Verified::Unknown), post()).await)
+            .await
+            .len(),
+        100_000
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_the_closure_stops_at_is_still_called_a_refusal() {
+    let layer = RetryLayer::builder().retry_if(|_| false).build();
+    let error = Mock::new([refused()])
+        .send(&layer, get())
+        .await
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("(connection refused)"),
+        "{error}"
+    );
+}

@@ -194,6 +194,68 @@ async fn an_outer_layer_keeps_what_an_inner_one_knows_of_the_effect() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_report_beneath_is_found_inside_an_io_error() {
+    let mock = Mock::new([refused()]);
+    let stack = ServiceBuilder::new()
+        .layer(RetryLayer::new())
+        .map_err(io::Error::other);
+    stack
+        .service(RetryLayer::new().layer(mock.clone()))
+        .oneshot(post())
+        .await
+        .unwrap_err();
+    assert_eq!(mock.count(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_report_of_a_side_call_says_nothing_of_this_one() {
+    let audit = async |_| {
+        Mock::new([refused()])
+            .send(&RetryLayer::new(), post())
+            .await
+            .map_err(BoxError::from)
+    };
+    let client = ServiceBuilder::new()
+        .layer(RetryLayer::new())
+        .and_then(audit);
+    let error = client
+        .service(Mock::new([status(201)]))
+        .oneshot(post())
+        .await
+        .unwrap_err();
+    assert_eq!(error.report().failure(), Some(Failure::OutcomeUnknown));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_timeout_above_does_not_cut_a_hint_short() {
+    let mock = Mock::new([hinted(503, "6")]);
+    let client = RetryLayer::interactive()
+        .build()
+        .layer(RetryLayer::new().layer(mock.clone()));
+    assert_eq!(
+        report(&client.oneshot(get()).await).retry_after(),
+        Some(secs(6))
+    );
+    assert_eq!(mock.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_refusal_settles_an_earlier_attempt() {
+    let layer = RetryLayer::builder().upstream_deduplicates(true).build();
+    let stored = |code| status(code).header("idempotent-replayed", "true");
+    for (answer, failure) in [
+        (stored(402), Failure::Permanent),
+        (stored(429), Failure::OutcomeUnknown),
+        (stored(500), Failure::OutcomeUnknown),
+        (status(401), Failure::OutcomeUnknown),
+    ] {
+        let answer = Mock::new([reset(), answer]).send(&layer, post()).await;
+        assert_eq!(report(&answer).failure(), Some(failure));
+        assert!(report(&answer).may_have_applied());
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 struct Marker(u32);
 

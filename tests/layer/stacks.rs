@@ -187,6 +187,20 @@ async fn with_redirects_above_each_hop_is_retried_by_itself() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn with_redirects_beneath_no_failure_shows_that_a_post_did_not_run() {
+    for (request, attempts) in [(post as fn() -> _, 1), (get, 2)] {
+        for second_hop in [refused(), status(429)] {
+            let moved = status(303).header("location", "/receipt");
+            let mock = Mock::new([moved, second_hop, status(200)]);
+            let client = RetryLayer::new().layer(FollowRedirectLayer::new().layer(mock));
+            let answer = client.oneshot(request()).await;
+            assert_eq!(report(&answer).attempts(), attempts);
+            assert!(report(&answer).may_have_applied());
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn decompression_above_decodes_a_failure_that_the_layer_has_read() {
     const GZIP: &[u8] = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x02\x03\x4b\x2a\x2d\xae\x04\x00\x82\xa9\x9a\xcf\x04\x00\x00\x00";
     let mock = Mock::new([status(503).header("content-encoding", "gzip").body(GZIP)]);

@@ -4,7 +4,7 @@ use std::{error::Error as _, io, time::Duration};
 
 use futures_util::future::join_all;
 use http::HeaderMap;
-use tower::{BoxError, Layer, ServiceBuilder, service_fn};
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_http_retry::{Deadline, ErrorKind, Failure, Outcome, RetryLayer, StopReason};
 
 use crate::mock::*;
@@ -198,4 +198,46 @@ async fn an_error_keeps_the_inner_error_as_its_source() {
         "POST http://api.test failed (connection refused): could not connect after 4 attempts in \
          3.0s; stopped because `max_attempts` was reached; the request was not applied"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_future_that_is_first_polled_after_its_deadline_sends_nothing() {
+    let lazy = service_fn(async |_| -> Result<http::Response<Body>, BoxError> { panic!("sent") });
+    let mut client = RetryLayer::builder().deadline(secs(1)).build().layer(lazy);
+    let call = client.ready().await.unwrap().call(post());
+    tokio::time::sleep(secs(5)).await;
+    assert_eq!(call.await.unwrap_err().kind(), ErrorKind::Deadline);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_taken_from_an_attempt_binds_the_next_call() {
+    let mock = Mock::new([status(200), stall()]);
+    mock.send(&RetryLayer::new(), get()).await.unwrap();
+    let deadline = *mock.arrivals()[0]
+        .head
+        .extensions
+        .get::<Deadline>()
+        .unwrap();
+    let next = || request("GET").extension(deadline).empty();
+
+    tokio::time::sleep(secs(100)).await;
+    let error = mock.send(&RetryLayer::new(), next()).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), mock.elapsed()),
+        (ErrorKind::MaxElapsed, secs(120))
+    );
+    let error = mock.send(&RetryLayer::new(), next()).await.unwrap_err();
+    assert_eq!(error.report().attempts(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_deadline_from_a_caller_does_not_lengthen_a_proxys_time() {
+    let mock = Mock::new([stall()]);
+    let patient = request("GET")
+        .extension(Deadline::after(secs(86_400)))
+        .empty();
+    mock.send(&RetryLayer::proxy().build(), patient)
+        .await
+        .unwrap_err();
+    assert_eq!(mock.elapsed(), secs(120));
 }

@@ -225,3 +225,30 @@ async fn no_duration_makes_the_layer_panic() {
         assert_eq!(mock.count() == 0, a.is_zero() || b.is_zero(), "{a:?} {b:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn jitter_does_not_turn_a_refusal_into_an_unknown_outcome() {
+    for _ in 0..200 {
+        let mock = Mock::new([hinted(429, "9"), status(201).after(millis(500))]);
+        let layer = RetryLayer::builder().deadline(secs(10)).build();
+        assert_eq!(mock.send(&layer, post()).await.unwrap().status(), 201);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_get_is_retried_after_a_gateway_has_taken_half_its_time() {
+    let mock = Mock::new([status(504).after(secs(61)), status(200)]);
+    assert_eq!(
+        mock.send(&RetryLayer::new(), get()).await.unwrap().status(),
+        200
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_two_slow_failures_the_real_response_is_better_than_a_doomed_attempt() {
+    let mock = Mock::new([status(503).after(secs(4))]);
+    let answer = mock
+        .send(&RetryLayer::builder().deadline(secs(10)).build(), get())
+        .await;
+    assert_eq!((answer.unwrap().status().as_u16(), mock.count()), (503, 2));
+}

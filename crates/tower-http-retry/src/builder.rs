@@ -162,6 +162,9 @@ impl RetryBuilder {
     /// Overrides which outcomes are worth another attempt. It cannot make a repeat safe: what may
     /// have been processed still needs grounds.
     ///
+    /// The closure sees successes too, since some APIs fail with a 200. So start from the layer's
+    /// verdict, and change it only for the outcomes that you know.
+    ///
     /// Default: [`Seen::worth_retrying`].
     ///
     /// ```
@@ -237,7 +240,7 @@ impl RetryBuilder {
 /// Finishing.
 impl RetryBuilder {
     /// Hears once of each call that finally fails, with a response or with an error. It runs in
-    /// the call's future, so it should not block.
+    /// the call's future, so it should not block, and a call that is dropped never reaches it.
     ///
     /// Default: none.
     pub fn on_give_up(mut self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {

@@ -62,6 +62,8 @@ impl RetryLayer {
         Self::builder()
             .max_attempts(2)
             .backoff(Backoff::exponential(backoff, backoff))
+            // Set outright, so that a caller's long deadline cannot lift it.
+            .max_elapsed(Duration::from_secs(120))
             .max_retry_after(Duration::ZERO)
             .inject_key(false)
             .pacer(false)

@@ -16,3 +16,10 @@ pub use connect::{ConnectFuture, ConnectTimer, ConnectTimerLayer, TimedConnectio
 /// the last one says.
 #[derive(Clone, Copy)]
 pub(crate) struct Redirected;
+
+/// Whether tower-http's `FollowRedirect` is part of `S`. What fails may then be a later hop.
+///
+/// Its errors bear no trace of a redirect, so only the type can tell.
+pub(crate) fn hides_redirects<S>() -> bool {
+    std::any::type_name::<S>().contains("::FollowRedirect<")
+}

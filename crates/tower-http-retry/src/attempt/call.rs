@@ -79,7 +79,7 @@ impl<S, B, R> Call<S, B, R> {
     pub(super) fn end(&self) -> When {
         match self.first_sent {
             Some(sent) => self.limits.end(self.active_since(sent)),
-            None => self.limits.deadline,
+            None => self.limits.end_of_queueing(),
         }
     }
 
@@ -96,6 +96,12 @@ impl<S, B, R> Call<S, B, R> {
         self.upload
             .progress()
             .map_or(sent, |progress| progress.max(sent))
+    }
+
+    #[inline]
+    pub(super) fn is_past_deadline(&self) -> bool {
+        let deadline = self.limits.deadline;
+        deadline != When::Never && deadline.has_passed(Instant::now())
     }
 
     /// The limit that has run out, if one has.

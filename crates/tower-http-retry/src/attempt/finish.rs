@@ -12,9 +12,8 @@ use super::{
     history::{History, Last},
 };
 use crate::{
-    Error, ErrorKind, Failure, Report, ResponseBody, StopReason,
+    Error, ErrorKind, Report, ResponseBody, StopReason,
     body::Held,
-    classify::Class,
     decide::{self, Grounds},
     report::events,
 };
@@ -80,13 +79,21 @@ impl<S, B, R> Call<S, B, R> {
 
         let settings = &self.lane.settings;
         let key = decide::key(&self.head, settings);
+        let last = (
+            history.attempts.last().map(|attempt| attempt.outcome),
+            history.finding,
+        );
+        let grounds = Grounds::of(&self.head, settings);
+        let now = Instant::now();
+        // A hint to an attempt's twin still stands.
+        let hint_left = Some(history.not_before.left(now)).filter(|left| !left.is_zero());
         let mut report = Report {
             history: mem::take(&mut history.attempts),
             stop_reason: reason,
-            failure: failure(reason, &history, Grounds::of(&self.head, settings)),
+            failure: decide::failure(reason, last, history.may_have_applied, grounds),
             may_have_applied: history.may_have_applied,
-            retry_after: history.finding.hint,
-            elapsed: Instant::now().saturating_duration_since(self.started),
+            retry_after: history.finding.hint.max(hint_left),
+            elapsed: now.saturating_duration_since(self.started),
             budget_wait: history.budget_wait,
             pacer_wait: history.pacer_wait,
             request_id: history.request_id,
@@ -106,16 +113,4 @@ impl<S, B, R> Call<S, B, R> {
         }
         (report, history.last)
     }
-}
-
-fn failure<R>(reason: StopReason, history: &History<R>, grounds: Grounds) -> Option<Failure> {
-    let is_permanent = history.finding.class == Class::Permanent;
-    Some(match reason {
-        _ if reason.is_success() => return None,
-        _ if history.may_have_applied && grounds != Grounds::Idempotent => Failure::OutcomeUnknown,
-        StopReason::OutOfQuota => Failure::OutOfQuota,
-        StopReason::NotSendable => Failure::Permanent,
-        _ if is_permanent => Failure::Permanent,
-        _ => Failure::Transient,
-    })
 }

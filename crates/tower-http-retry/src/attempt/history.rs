@@ -11,14 +11,12 @@ use crate::{
     body::Held,
     classify::{Class, Finding},
     control::Waiter,
+    decide::LEAST_ROOM,
     prepare::Snapshot,
     report::events,
     shared::Lease,
     time::When,
 };
-
-/// The least time that an attempt is expected to need.
-pub(super) const LEAST_ROOM: Duration = Duration::from_millis(10);
 
 /// The outcome that the caller gets if the call stops now.
 pub(super) enum Last<R> {

@@ -66,12 +66,12 @@ impl<S, B, R> Call<S, B, R> {
         } else {
             classify::response(&self.reply(&response, received))
         };
-        if response.extensions().get::<Redirected>().is_some() {
+        if let Some(beneath) = response.extensions().get() {
+            finding.processed = self.may_have_applied_beneath(beneath);
+        }
+        if response.extensions().get::<Redirected>().is_some() || adapters::hides_redirects::<S>() {
             finding.processed = true;
             finding.invited = false;
-        }
-        if let Some(beneath) = response.extensions().get::<Report>() {
-            finding.processed = beneath.may_have_applied();
         }
 
         let elapsed = received.saturating_duration_since(sent.at);
@@ -104,14 +104,14 @@ impl<S, B, R> Call<S, B, R> {
     }
 
     pub(super) fn judge_error(&mut self, sent: Sent, error: BoxError, now: Instant) {
-        let (kind, finding) = if self.upload.has_failed() {
+        let (kind, mut finding) = if self.upload.has_failed() {
             (
                 ErrorKind::RequestBody,
                 Finding::perhaps_processed(Class::Permanent),
             )
         } else if let Some(beneath) = Error::find(&*error) {
             let finding = Finding {
-                processed: beneath.report().may_have_applied(),
+                processed: self.may_have_applied_beneath(beneath.report()),
                 ..Finding::unprocessed(Class::Permanent)
             };
             (beneath.kind(), finding)
@@ -120,7 +120,15 @@ impl<S, B, R> Call<S, B, R> {
             finding.processed |= self.upload.is_empty() && classify::is_go_away(&*error);
             (ErrorKind::of_cause(cause), finding)
         };
+        finding.processed |= adapters::hides_redirects::<S>();
         self.judge_failure(sent, kind, Some(error), finding, now);
+    }
+
+    /// A report under another key is about a side call, which may have come after ours had run.
+    fn may_have_applied_beneath(&self, beneath: &Report) -> bool {
+        let ours = decide::key(&self.head, &self.lane.settings);
+        let is_ours = ours.is_none() || ours == beneath.idempotency_key().map(str::as_bytes);
+        beneath.may_have_applied() || !is_ours
     }
 
     pub(super) fn judge_timeout(&mut self, sent: Sent, now: Instant) {

@@ -13,7 +13,6 @@ use super::{
     Inner, InnerBody, State,
     call::Call,
     flights::{Flights, Sent},
-    timer::Timer,
 };
 use crate::{
     ErrorKind, ReplayBody,
@@ -21,7 +20,7 @@ use crate::{
     classify::{self, Finding},
     control::Signal,
     report::events,
-    time::When,
+    time::{Timer, When},
 };
 
 /// How much of a failed response is read, and for how long. That frees its connection for reuse,
@@ -33,11 +32,11 @@ pub(super) struct Reading<R> {
     pub(super) sent: Sent,
     response: Response<Held<R>>,
     received: Instant,
-    purpose: Purpose,
+    read_for: ReadFor,
 }
 
 #[derive(Clone, Copy)]
-enum Purpose {
+enum ReadFor {
     /// To classify a failure. Whatever comes of it, the response stands.
     Peek,
     /// For `buffer_response`, with its limit. A failure to read is a failure of the attempt.
@@ -75,7 +74,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     ) -> State<R> {
         let now = Instant::now();
         match result {
-            Ok(response) if flights.oldest().is_none() || self.looks_good(&response) => {
+            Ok(response) if flights.oldest().is_none() || self.settles_hedge(&response) => {
                 self.abandon(flights, now);
                 return self.take_response(sent, response, now);
             }
@@ -115,6 +114,15 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         self.carry_on(&flights, now)
     }
 
+    /// Whether a response is worth more than whatever its twin may bring. A write's refusal is
+    /// not, since the twin may have caused it.
+    fn settles_hedge(&self, response: &Response<R>) -> bool {
+        let status = response.status();
+        let is_answer =
+            status.is_client_error() && !matches!(status.as_u16(), 408 | 421 | 425 | 429);
+        self.looks_good(response) || is_answer && self.head.method().is_safe()
+    }
+
     /// Waits for any attempt that is still out.
     fn carry_on(&mut self, flights: &Flights<S::Future>, now: Instant) -> State<R> {
         match flights.oldest() {
@@ -131,23 +139,23 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let is_open_ended =
             response.status().is_informational() || classify::is_stream(response.headers());
         let response = response.map(Held::new);
-        let purpose = if looks_good {
+        let read_for = if looks_good {
             let is_wanted = !self.is_resume && !is_open_ended;
             settings
                 .buffer_response
                 .filter(|_| is_wanted)
-                .map(Purpose::Buffer)
+                .map(ReadFor::Buffer)
         } else {
             let is_shown = settings.retry_if.is_some() && !is_open_ended;
-            (is_shown || classify::wants_body(&self.reply(&response, now))).then_some(Purpose::Peek)
+            (is_shown || classify::wants_body(&self.reply(&response, now))).then_some(ReadFor::Peek)
         };
-        match purpose {
-            Some(purpose) => State::Reading {
+        match read_for {
+            Some(read_for) => State::Reading {
                 reading: Some(Box::new(Reading {
                     sent,
                     response,
                     received: now,
-                    purpose,
+                    read_for,
                 })),
             },
             None => {
@@ -164,9 +172,9 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         cx: &mut Context<'_>,
     ) -> Poll<State<R>> {
         let reading = slot.as_mut().expect("taken only as the state ends");
-        let (limit, until) = match reading.purpose {
-            Purpose::Peek => (PEEK_BYTES, When::after(reading.received, PEEK_TIME)),
-            Purpose::Buffer(limit) => (limit, self.end_of_attempt(reading.sent.at)),
+        let (limit, until) = match reading.read_for {
+            ReadFor::Peek => (PEEK_BYTES, When::after(reading.received, PEEK_TIME)),
+            ReadFor::Buffer(limit) => (limit, self.end_of_attempt(reading.sent.at)),
         };
         let is_slow = reading
             .response
@@ -182,11 +190,11 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             sent,
             mut response,
             received,
-            purpose,
+            read_for,
         } = *slot.take().expect("seen above");
-        match purpose {
-            Purpose::Buffer(_) if is_slow => self.judge_timeout(sent, now),
-            Purpose::Buffer(_) if let Some(error) = response.body_mut().take_error() => {
+        match read_for {
+            ReadFor::Buffer(_) if is_slow => self.judge_timeout(sent, now),
+            ReadFor::Buffer(_) if let Some(error) = response.body_mut().take_error() => {
                 // A head has come, whatever the error says of itself.
                 let (_, finding) = classify::error(&error);
                 let finding = Finding::perhaps_processed(finding.class);

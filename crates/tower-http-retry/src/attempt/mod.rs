@@ -1,6 +1,6 @@
 //! The second stage, and the future that drives all of them.
 //!
-//! A call goes round these states. A healthy one is born in `Sending` and ends there.
+//! A call goes round these states. A healthy one is sent at once, and ends in `Sending`.
 //!
 //! ```text
 //! Queued → Sending → Reading → Verifying → Sleeping → Reclaiming → Gated → Queued
@@ -19,7 +19,6 @@ mod judge;
 mod land;
 mod resume;
 mod send;
-mod timer;
 mod wait;
 
 use std::{
@@ -35,12 +34,12 @@ use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use self::{call::Call, flights::Flights, land::Reading, send::Leave, timer::Timer, wait::Gated};
+use self::{call::Call, flights::Flights, land::Reading, send::Clearance, wait::Gated};
 use crate::{
     Error, ReplayBody, ResponseBody, StopReason,
     settings::VerifyFuture,
     shared::{Lane, Place},
-    time::When,
+    time::{Timer, When},
 };
 
 /// How the inner service stood when a call was admitted.
@@ -79,8 +78,12 @@ pin_project! {
 enum State<R> {
     /// The inner service to be ready.
     Queued {
-        leave: Leave,
+        clearance: Clearance,
         _place: Option<Place>,
+    },
+    /// The first poll. Most inner futures send nothing until then, and must not if it comes late.
+    Unpolled {
+        alarm: When,
     },
     /// An attempt to end, or the alarm: a time limit, or the moment to hedge.
     Sending {
@@ -153,13 +156,13 @@ where
         let now = Instant::now();
         let (mut head, body) = request.into_parts();
         let mut call = Call::new(lane, inner, &mut head, body, now);
-        let leave = Leave::NotAsked;
+        let clearance = Clearance::NotAsked;
         let state = match start {
-            Start::Queued(_place) => State::Queued { leave, _place },
-            Start::Ready => match call.begin_attempt(&mut head, leave, now) {
+            Start::Queued(_place) => State::Queued { clearance, _place },
+            Start::Ready => match call.begin_attempt(&mut head, clearance, now) {
                 Ok((body, sent, alarm)) => {
                     let future = call.inner.call(Request::from_parts(head, body));
-                    return Self::at(call, State::Sending { alarm }, Flights::one(future, sent));
+                    return Self::at(call, State::Unpolled { alarm }, Flights::one(future, sent));
                 }
                 Err(state) => state,
             },
@@ -195,6 +198,8 @@ where
         let mut result = loop {
             let (mut flights, timer) = (this.flights.as_mut(), this.timer.as_mut());
             *this.state = match this.state {
+                State::Unpolled { .. } if call.is_past_deadline() => call.answer_alarm(flights, cx),
+                State::Unpolled { alarm } => State::Sending { alarm: *alarm },
                 State::Sending { alarm } => match flights.as_mut().poll_next(cx) {
                     Poll::Ready((sent, Ok(response))) if call.is_healthy(&response) => {
                         call.observe_success(sent, response.headers());
@@ -206,7 +211,9 @@ where
                         call.answer_alarm(flights, cx)
                     }
                 },
-                State::Queued { leave, .. } => ready!(call.poll_queued(leave, flights, timer, cx)),
+                State::Queued { clearance, .. } => {
+                    ready!(call.poll_queued(clearance, flights, timer, cx))
+                }
                 State::Reading { reading } => ready!(call.poll_reading(reading, timer, cx)),
                 State::Verifying { verdict } => ready!(call.poll_verifying(verdict, timer, cx)),
                 State::Sleeping { until, if_paced } => {
@@ -221,7 +228,7 @@ where
         // A caller may keep a finished future, so it lets go of everything now.
         this.timer.disarm();
         if let Ok(response) = &mut result {
-            resume::equip(response, this.call);
+            resume::attach_to_body(response, this.call);
         }
         *this.call = None;
         Poll::Ready(result)

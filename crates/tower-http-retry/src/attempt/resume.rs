@@ -14,7 +14,7 @@ use crate::{
 
 /// Gives the body its deadline, and takes the call for it if it could be resumed.
 #[inline]
-pub(super) fn equip<S: Inner<B, R>, B: ReplayBody, R: InnerBody>(
+pub(super) fn attach_to_body<S: Inner<B, R>, B: ReplayBody, R: InnerBody>(
     response: &mut Response<ResponseBody<R>>,
     slot: &mut Option<Box<Call<S, B, R>>>,
 ) {

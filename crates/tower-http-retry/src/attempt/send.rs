@@ -14,16 +14,15 @@ use super::{
     call::Call,
     flights::{Flights, Sent},
     history::Last,
-    timer::Timer,
 };
 use crate::{
     ErrorKind, ReplayBody, StopReason,
     control::{Admission, Ticket},
-    time::When,
+    time::{Timer, When},
 };
 
 /// Whether the budget and the pacer have let an attempt go.
-pub(super) enum Leave {
+pub(super) enum Clearance {
     /// A first attempt asks only once the inner service is ready. Otherwise a batch that is queued
     /// behind a concurrency limit would all have passed before the first refusal.
     NotAsked,
@@ -33,25 +32,27 @@ pub(super) enum Leave {
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     pub(super) fn poll_queued(
         &mut self,
-        leave: &mut Leave,
+        clearance: &mut Clearance,
         mut flights: Pin<&mut Flights<S::Future>>,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<State<R>> {
         match self.inner.poll_ready(cx) {
             Poll::Ready(Ok(())) => {
-                let leave = mem::replace(leave, Leave::NotAsked);
+                let clearance = mem::replace(clearance, Clearance::NotAsked);
                 let Some(mut head) = self.head.restore() else {
                     return Poll::Ready(StopReason::NotReplayable.into());
                 };
-                Poll::Ready(match self.begin_attempt(&mut head, leave, Instant::now()) {
-                    Ok((body, sent, alarm)) => {
-                        let future = self.inner.call(Request::from_parts(head, body));
-                        flights.set(Flights::one(future, sent));
-                        State::Sending { alarm }
-                    }
-                    Err(state) => state,
-                })
+                Poll::Ready(
+                    match self.begin_attempt(&mut head, clearance, Instant::now()) {
+                        Ok((body, sent, alarm)) => {
+                            let future = self.inner.call(Request::from_parts(head, body));
+                            flights.set(Flights::one(future, sent));
+                            State::Sending { alarm }
+                        }
+                        Err(state) => state,
+                    },
+                )
             }
             Poll::Ready(Err(error)) => {
                 let error = Last::Error(ErrorKind::Other, Some(error.into()));
@@ -78,15 +79,14 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     pub(super) fn begin_attempt(
         &mut self,
         head: &mut Parts,
-        leave: Leave,
+        clearance: Clearance,
         now: Instant,
     ) -> Result<(B, Sent, When), State<R>> {
-        let instead = match self.clear_to_send(leave, now) {
+        let instead = match self.clear_to_send(clearance, now) {
             Ok(ticket) => match self.upload.next(&self.head) {
                 Some(body) => {
                     let (sent, end) = self.stamp(head, ticket, now);
-                    let timeout = When::after(now, self.lane.settings.attempt_timeout);
-                    return Ok((body, sent, end.min(timeout).min(self.hedge_at(now, now))));
+                    return Ok((body, sent, end.min(self.hedge_at(now, now))));
                 }
                 None => StopReason::NotReplayable.into(),
             },
@@ -97,24 +97,28 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     }
 
     #[inline(always)]
-    fn clear_to_send(&mut self, leave: Leave, now: Instant) -> Result<Option<Ticket>, State<R>> {
+    fn clear_to_send(
+        &mut self,
+        clearance: Clearance,
+        now: Instant,
+    ) -> Result<Option<Ticket>, State<R>> {
         if let Some(reason) = self.out_of_time(now) {
             return Err(reason.into());
         }
         if self.key_expiry().has_passed(now) {
             return Err(StopReason::KeyExpired.into());
         }
-        if let Leave::Given(ticket) = leave {
+        if let Clearance::Given(ticket) = clearance {
             return Ok(ticket.map(|ticket| ticket.used_at(now)));
         }
         match self.lane.control.wave_through(now) {
             Some(ticket) => Ok(Some(ticket)),
-            None => self.ask_leave(now),
+            None => self.ask_clearance(now),
         }
     }
 
     #[cold]
-    fn ask_leave(&mut self, now: Instant) -> Result<Option<Ticket>, State<R>> {
+    fn ask_clearance(&mut self, now: Instant) -> Result<Option<Ticket>, State<R>> {
         match self.lane.control.admit(&self.head, self.ask(now), now) {
             Admission::Go(ticket) => Ok(Some(ticket)),
             Admission::Refuse(refusal) => Err(self.refused(refusal)),
@@ -124,7 +128,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    /// Counts an attempt, and tells it when the call ends.
+    /// Counts an attempt, and tells it of its time. Gives the moment at which that runs out.
     #[inline(always)]
     pub(super) fn stamp(
         &mut self,
@@ -141,15 +145,20 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         self.lane.count_attempt(self.attempts);
         let end = match self.first_sent {
             Some(_) => self.end(),
-            None => self.limits.end(*self.first_sent.insert(now)),
+            None => {
+                self.limits.start(now);
+                self.limits.end(*self.first_sent.insert(now))
+            }
         };
+        let settings = &self.lane.settings;
+        let end_of_attempt = end.min(When::after(now, settings.attempt_timeout));
         self.limits
-            .stamp(head, end, &self.lane.settings, self.is_grpc, now);
+            .stamp(head, end, end_of_attempt, settings, self.is_grpc, now);
         let sent = Sent {
             number: self.attempts,
             at: now,
             ticket,
         };
-        (sent, end)
+        (sent, end_of_attempt)
     }
 }

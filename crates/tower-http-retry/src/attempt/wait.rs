@@ -12,18 +12,17 @@ use tokio::time::Instant;
 use super::{
     Inner, InnerBody, State,
     call::Call,
-    history::{History, LEAST_ROOM, Last},
-    send::Leave,
-    timer::Timer,
+    history::{History, Last},
+    send::Clearance,
 };
 use crate::{
     Deadline, ReplayBody, Report, StopReason, Verified,
     body::Held,
     classify::Class,
     control::{Admission, Ask, Gate, Purpose, Reason, Refusal, Ticket, Turn, Waiter},
-    decide::{self, Decision, Facts, Grounds},
+    decide::{self, Decision, Facts, Grounds, LEAST_ROOM},
     settings::VerifyFuture,
-    time::When,
+    time::{Timer, When},
 };
 
 /// How long a retry waits for an earlier attempt to let go of a body that cannot be aborted.
@@ -64,7 +63,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             grounds: Grounds::of(&self.head, &self.lane.settings),
             replayable: self.upload.is_replayable(),
             hint_left: not_before.left(now),
-            slack: self.end().left(now).checked_sub(room),
+            time_left: self.end().left(now),
+            room,
             retention_left: self.key_expiry().left(now),
         };
         match decide::decide(&facts, &self.lane.settings, dice) {
@@ -79,13 +79,9 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         else {
             return StopReason::NotRepeatable.into();
         };
-        head.extensions.insert(Deadline {
-            at: self.end(),
-            binds_body: true,
-        });
-        // The hook may well use the same transport, and a request that is still being sent could
-        // apply after the hook has found that it did not.
-        self.let_go();
+        head.extensions.insert(Deadline::at(self.end()));
+        // A request that is still being sent could apply after the hook has found that it did not.
+        self.let_go_of_request();
         State::Verifying {
             verdict: (hook.0)(Request::from_parts(head, ())),
         }
@@ -129,8 +125,11 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         if !self.take_leases() {
             return StopReason::LayerFull.into();
         }
-        self.let_go();
+        self.let_go_of_request();
         if let Some(history) = &mut self.history {
+            if let Some(Last::Response(response)) = &mut history.last {
+                response.body_mut().discard_rest();
+            }
             if let Some(attempt) = history.attempts.last_mut() {
                 attempt.wait = Some(wait);
             }
@@ -147,15 +146,12 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
     }
 
-    /// Lets go of all that the last attempt holds: permit, connection and request body.
-    fn let_go(&mut self) {
+    /// Lets go of the last attempt's permit, and cuts off its body.
+    fn let_go_of_request(&mut self) {
         self.release_inner();
         let _ = self
             .upload
             .poll_reclaim(&mut Context::from_waker(Waker::noop()));
-        if let Some(Last::Response(response)) = &mut self.history().last {
-            response.body_mut().discard_rest();
-        }
     }
 
     /// Counts this call against the layer's caps for as long as it waits. False if there is no room.
@@ -245,19 +241,18 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     }
 
     /// The question for the budget and the pacer.
-    #[inline]
     pub(super) fn ask(&self, now: Instant) -> Ask {
         let history = self.history.as_deref();
-        let (purpose, end) = match history.map(|history| history.finding.class) {
-            _ if self.attempts == 0 => (Purpose::First, When::Never),
-            Some(Class::RateLimited) => (Purpose::RateLimitRetry, self.end()),
-            _ => (Purpose::Retry, self.end()),
+        let purpose = match history.map(|history| history.finding.class) {
+            _ if self.attempts == 0 => Purpose::First,
+            Some(Class::RateLimited) => Purpose::RateLimitRetry,
+            _ => Purpose::Retry,
         };
         // `max_elapsed` bounds a hold too, although it has not begun to run before a first send.
-        let end = end.min(self.limits.end(now)).min(self.key_expiry());
+        let end = self.end().min(self.limits.end(now)).min(self.key_expiry());
         Ask {
             purpose,
-            latest: end.less(history.map_or(LEAST_ROOM, History::room), now),
+            latest: end.minus(history.map_or(LEAST_ROOM, History::room), now),
             attempts: self.attempts,
             last: self.attempts.saturating_add(1) >= self.lane.settings.max_attempts,
         }
@@ -271,7 +266,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
 
     fn cleared(ticket: Ticket) -> State<R> {
         State::Queued {
-            leave: Leave::Given(Some(ticket)),
+            clearance: Clearance::Given(Some(ticket)),
             _place: None,
         }
     }

@@ -15,7 +15,8 @@ fn facts() -> Facts {
         grounds: Grounds::None,
         replayable: true,
         hint_left: Duration::ZERO,
-        slack: Some(Duration::MAX),
+        time_left: Duration::MAX,
+        room: secs(1),
         retention_left: Duration::MAX,
     }
 }
@@ -148,32 +149,52 @@ fn jitter_on_a_hint_only_adds_and_at_most_a_fifth() {
 }
 
 #[test]
-fn jitter_is_drawn_from_what_fits_but_a_hint_is_never_shortened() {
-    let within = |slack| {
+fn jitter_leaves_most_of_the_spare_time_and_a_hint_is_never_shortened() {
+    let within = |time_left| {
         with_defaults(
             Facts {
-                slack,
+                time_left,
                 ..hinted(secs(10))
             },
-            0.5,
+            1.0,
         )
     };
-    assert_eq!(within(Some(secs(11))), Decision::Wait(secs(21) / 2));
-    assert_eq!(within(Some(secs(10))), Decision::Wait(secs(10)));
+    assert_eq!(within(secs(15)), Decision::Wait(secs(11)));
+    assert_eq!(within(secs(11)), Decision::Wait(secs(10)));
     assert_eq!(
-        within(Some(secs(9))),
+        within(secs(21) / 2),
         Decision::Stop(StopReason::WaitTooLong)
     );
     assert_eq!(
+        with_defaults(hinted(Duration::MAX), 0.0),
+        Decision::Stop(StopReason::WaitTooLong)
+    );
+}
+
+#[test]
+fn after_a_slow_failure_only_a_harmless_request_takes_its_chance() {
+    let after = |grounds, hint, time_left| {
         with_defaults(
             Facts {
-                slack: None,
-                ..facts()
+                grounds,
+                time_left,
+                room: secs(61),
+                ..hinted(hint)
             },
-            0.0
-        ),
-        Decision::Stop(StopReason::WaitTooLong)
+            0.0,
+        )
+    };
+    let too_long = Decision::Stop(StopReason::WaitTooLong);
+    assert_eq!(
+        after(Grounds::Idempotent, secs(30), secs(60)),
+        Decision::Wait(secs(30))
     );
+    assert_eq!(after(Grounds::Idempotent, secs(31), secs(60)), too_long);
+    assert_eq!(
+        after(Grounds::Idempotent, secs(0), LEAST_ROOM / 2),
+        too_long
+    );
+    assert_eq!(after(Grounds::Deduplicated, secs(0), secs(60)), too_long);
 }
 
 #[test]

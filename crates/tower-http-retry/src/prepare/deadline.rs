@@ -22,17 +22,25 @@ use crate::time::When;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Deadline {
-    pub(crate) at: When,
-    /// False where it stands for the `max_elapsed` of a layer above, which spares the body.
-    pub(crate) binds_body: bool,
+    /// What [`remaining`](Self::remaining) counts down to.
+    pub(super) at: When,
+    /// What binds the response body too. The `max_elapsed` of a layer above does not.
+    pub(super) whole_call: When,
+    /// When a layer above will drop this attempt, if it has no response head by then.
+    pub(super) head: When,
 }
 
 impl Deadline {
     /// The deadline that falls `time` from now. `Duration::MAX` never comes.
     pub fn after(time: Duration) -> Self {
+        Self::at(When::after(Instant::now(), time))
+    }
+
+    pub(crate) fn at(at: When) -> Self {
         Self {
-            at: When::after(Instant::now(), time),
-            binds_body: true,
+            at,
+            whole_call: at,
+            head: When::Never,
         }
     }
 

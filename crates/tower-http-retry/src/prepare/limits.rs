@@ -9,35 +9,50 @@ use crate::{StopReason, adapters::grpc, settings::Settings, time::When};
 /// Long enough for a slow model's answer, short enough that nobody takes a stall for a hang.
 const DEFAULT_MAX_ELAPSED: Duration = Duration::from_secs(120);
 
-/// The two clocks of one call.
+/// The time limits of one call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     /// Runs from `call` to the end of the response body.
     pub(crate) deadline: When,
     /// Runs from the first send, or the upload's last progress, to the final response head.
-    pub(crate) max_elapsed: Duration,
+    max_elapsed: Duration,
+    /// When a layer above stops waiting for the response head.
+    inherited: When,
 }
 
 impl Limits {
     #[inline(always)]
     pub(crate) fn new(settings: &Settings, head: &Parts, is_grpc: bool, now: Instant) -> Self {
         let mut deadline = settings.deadline.map(|time| When::after(now, time));
-        let mut max_elapsed = settings.max_elapsed;
-        match head.extensions.get::<Deadline>() {
-            Some(own) if own.binds_body => deadline = least(deadline, own.at),
-            Some(inherited) => max_elapsed = least(max_elapsed, inherited.at.left(now)),
-            None => {}
+        let mut inherited = When::Never;
+        if let Some(own) = head.extensions.get::<Deadline>() {
+            deadline = least(deadline, own.whole_call);
+            inherited = own.head;
         }
         if is_grpc && let Some(timeout) = grpc::timeout(&head.headers) {
             deadline = least(deadline, When::after(now, timeout));
         }
         Self {
             deadline: deadline.unwrap_or(When::Never),
-            max_elapsed: max_elapsed.unwrap_or(match deadline {
+            inherited,
+            max_elapsed: settings.max_elapsed.unwrap_or(match deadline {
                 Some(_) => Duration::MAX,
                 None => DEFAULT_MAX_ELAPSED,
             }),
         }
+    }
+
+    /// The limit for a call that has sent nothing yet.
+    #[inline]
+    pub(crate) fn end_of_queueing(&self) -> When {
+        self.deadline.min(self.inherited)
+    }
+
+    /// Starts `max_elapsed`. What is left of an inherited limit becomes a part of it, and so starts
+    /// again with it when an upload moves on.
+    #[inline]
+    pub(crate) fn start(&mut self, now: Instant) {
+        self.max_elapsed = self.max_elapsed.min(self.inherited.left(now));
     }
 
     /// The earlier of the two limits, with `max_elapsed` running since `active`.
@@ -61,13 +76,15 @@ impl Limits {
         &self,
         head: &mut Parts,
         end: When,
+        end_of_attempt: When,
         settings: &Settings,
         is_grpc: bool,
         now: Instant,
     ) {
         let stamp = Deadline {
             at: end,
-            binds_body: end == self.deadline && end != When::Never,
+            whole_call: self.deadline,
+            head: end_of_attempt,
         };
         match head.extensions.get_mut() {
             Some(own) => *own = stamp,

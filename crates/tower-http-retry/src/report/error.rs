@@ -1,9 +1,13 @@
-use std::{error::Error as StdError, fmt, io, iter, time::Duration};
+use std::{error::Error as StdError, fmt, io, time::Duration};
 
 use tower::BoxError;
 
 use super::{Failure, Report, StopReason};
-use crate::{adapters::grpc, classify::Cause, prepare::Snapshot};
+use crate::{
+    adapters::grpc,
+    classify::{self, Cause, Class},
+    prepare::Snapshot,
+};
 
 /// A call that ended without a response.
 ///
@@ -150,7 +154,7 @@ impl Error {
 
     /// The error of a retry layer beneath, if `error` is one or was caused by one.
     pub(crate) fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
-        causes(error).find_map(|cause| cause.downcast_ref())
+        classify::chain(error).find_map(|cause| cause.downcast_ref())
     }
 
     /// Why there was no response.
@@ -165,21 +169,13 @@ impl Error {
 
     /// The cause in words that cannot hold a secret.
     fn detail(&self) -> Option<String> {
-        if self.kind() == ErrorKind::Connect
-            && self.0.report.stop_reason == StopReason::NotRetryable
-        {
+        let (cause, finding) = classify::error(self.source()?);
+        if cause == Cause::Connect && finding.class == Class::Permanent {
             return Some("the certificate, the TLS set-up or the URL is not valid".to_owned());
         }
-        let io = causes(self).find_map(|cause| cause.downcast_ref::<io::Error>())?;
+        let io = classify::chain(self).find_map(|cause| cause.downcast_ref::<io::Error>())?;
         (io.kind() != io::ErrorKind::Other).then(|| io.kind().to_string())
     }
-}
-
-fn causes<'a>(
-    error: &'a (dyn StdError + 'static),
-) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    // Bounded, in case a foreign error is its own source.
-    iter::successors(Some(error), |error| (*error).source()).take(64)
 }
 
 impl fmt::Display for Error {

@@ -6,7 +6,7 @@ use http::{HeaderName, StatusCode};
 use tower_http::request_id::RequestId;
 use tracing::Level;
 
-use super::{Attempt, Outcome, Report, StopReason};
+use super::{Attempt, Failure, Outcome, Report, StopReason};
 use crate::{decide, prepare::Snapshot};
 
 const TARGET: &str = "tower_http_retry";
@@ -87,6 +87,7 @@ pub(crate) fn call_ended(head: &Snapshot, report: &Report, key_is_sensitive: boo
     let was_answered = report.history.last().and_then(status).is_some();
     match report.stop_reason {
         _ if report.is_first_try_success() => ended!(Level::DEBUG),
+        _ if report.failure == Some(Failure::OutcomeUnknown) => ended!(Level::WARN),
         StopReason::Succeeded | StopReason::Verified | StopReason::Cancelled => ended!(Level::INFO),
         // A 404 is an answer, and for the caller to judge.
         StopReason::NotRetryable if was_answered => ended!(Level::INFO),

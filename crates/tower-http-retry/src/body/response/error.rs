@@ -1,8 +1,8 @@
-use std::{error::Error as StdError, fmt, iter};
+use std::{error::Error as StdError, fmt};
 
 use tower::BoxError;
 
-use crate::adapters::grpc;
+use crate::{adapters::grpc, classify};
 
 const LATE: &str = "the deadline passed before the response body ended";
 
@@ -44,9 +44,9 @@ impl BodyError {
     }
 
     pub(super) fn is_from_layer_beneath(&self) -> bool {
-        // Bounded, in case a foreign error is its own source.
-        let mut causes = iter::successors(self.source(), |&cause| cause.source()).take(64);
-        causes.any(|cause| cause.is::<Self>())
+        classify::chain(self)
+            .skip(1)
+            .any(|cause| cause.is::<Self>())
     }
 
     /// Whether it was the call's deadline that ended the body.

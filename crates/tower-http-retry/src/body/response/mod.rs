@@ -15,7 +15,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 use tower::BoxError;
 
 pub(crate) use download::Download;
@@ -24,7 +24,10 @@ pub(crate) use held::Held;
 use resume::Resume;
 pub(crate) use resume::{Reopen, Reopening};
 
-use crate::{body::data_len, time::When};
+use crate::{
+    body::data_len,
+    time::{Timer, When},
+};
 
 type Item = Result<Frame<Bytes>, BodyError>;
 
@@ -57,7 +60,7 @@ pin_project! {
 struct Extras<R> {
     /// What the layer has read already.
     queued: VecDeque<Item>,
-    timer: Option<Pin<Box<Sleep>>>,
+    timer: Option<Pin<Box<Timer>>>,
     resume: Option<Resume<R>>,
 }
 
@@ -159,14 +162,15 @@ where
 {
     fn poll_deadline(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        let When::At(at) = *this.deadline else {
+        if *this.deadline == When::Never {
             return Poll::Pending;
-        };
-        let timer = &mut this.extras.get_or_insert_default().timer;
-        timer
-            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)))
-            .as_mut()
-            .poll(cx)
+        }
+        let timer = this
+            .extras
+            .get_or_insert_default()
+            .timer
+            .get_or_insert_default();
+        timer.as_mut().poll_until(*this.deadline, cx)
     }
 
     /// A body that is over has outlived nothing, which spares most bodies a look at the clock.

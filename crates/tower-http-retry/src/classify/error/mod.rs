@@ -59,7 +59,7 @@ const BODY_FAILED: Verdict = (
 /// response has already shown that the request arrived. See also [`is_go_away`].
 pub(crate) fn error(error: &(dyn Error + 'static)) -> (Cause, Finding) {
     // The outermost link that decides wins, since what lies beneath may be about another request.
-    chain(error).find_map(decide).unwrap_or(UNKNOWN)
+    chain(error).find_map(verdict_of).unwrap_or(UNKNOWN)
 }
 
 /// Whether `error` is the peer's GOAWAY, which proves "unprocessed" only of a request with a body.
@@ -74,7 +74,7 @@ pub(crate) fn is_go_away(error: &(dyn Error + 'static)) -> bool {
 }
 
 /// `error` and its sources, with those that `source` skips.
-fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
+pub(crate) fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
     iter::successors(Some(error), |&link| {
         if let Some(io) = link.downcast_ref::<io::Error>() {
             io.get_ref().map(|inner| inner as Link<'_>)
@@ -90,9 +90,9 @@ fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
 }
 
 /// The verdict of `link`, if its type gives one.
-fn decide(link: Link<'_>) -> Option<Verdict> {
+fn verdict_of(link: Link<'_>) -> Option<Verdict> {
     #[cfg(feature = "reqwest")]
-    if let Some(verdict) = reqwest::decide(link) {
+    if let Some(verdict) = reqwest::verdict_of(link) {
         return Some(verdict);
     }
     tower_error(link).or_else(|| transport_error(link))
@@ -187,7 +187,13 @@ fn bars_connecting(link: Link<'_>) -> bool {
 }
 
 fn hyper_error(error: &hyper::Error) -> Verdict {
-    if error.is_user() {
+    // hyper counts the loss of its own connection task among the user's errors.
+    if error.is_user() && error.to_string() == "dispatch task is gone" {
+        (
+            Cause::Transport,
+            Finding::perhaps_processed(Class::Transient),
+        )
+    } else if error.is_user() {
         // Beneath lies the body's own error, which may be that of another connection.
         BODY_FAILED
     } else if error.is_parse() {

@@ -27,7 +27,7 @@ impl Error for FirstHop {
 }
 
 /// The verdict of `link`, if it is reqwest's.
-pub(super) fn decide(link: Link<'_>) -> Option<Verdict> {
+pub(super) fn verdict_of(link: Link<'_>) -> Option<Verdict> {
     if let Some(FirstHop(error)) = link.downcast_ref() {
         return Some(last_hop(error));
     }

@@ -6,13 +6,13 @@ use std::{
 use pin_project_lite::pin_project;
 use tokio::{task::coop, time::Sleep};
 
-use crate::time::When;
+use super::When;
 
 pin_project! {
-    /// A call's one timer, for its deadline, timeouts and waits. It is armed only once something
-    /// is pending.
+    /// One timer for whichever limit or wait comes next. It is armed only once something is
+    /// pending.
     #[derive(Default)]
-    pub(super) struct Timer {
+    pub(crate) struct Timer {
         #[pin]
         sleep: Option<Sleep>,
     }
@@ -20,12 +20,12 @@ pin_project! {
 
 impl Timer {
     #[inline]
-    pub(super) fn disarm(self: Pin<&mut Self>) {
+    pub(crate) fn disarm(self: Pin<&mut Self>) {
         self.project().sleep.set(None);
     }
 
     #[inline(always)]
-    pub(super) fn poll_until(self: Pin<&mut Self>, when: When, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_until(self: Pin<&mut Self>, when: When, cx: &mut Context<'_>) -> Poll<()> {
         let mut slot = self.project().sleep;
         let When::At(at) = when else {
             slot.set(None);

@@ -1,8 +1,12 @@
-//! Instants that cannot overflow.
+//! Instants that cannot overflow, and a timer for them.
+
+mod timer;
 
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+pub(crate) use timer::Timer;
 
 /// Anything further off counts as never, which keeps every sum inside what a clock can hold.
 const HORIZON: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
@@ -39,7 +43,7 @@ impl When {
 
     /// The instant `margin` before this one, kept between `now` and the horizon.
     #[inline]
-    pub(crate) fn less(self, margin: Duration, now: Instant) -> Instant {
+    pub(crate) fn minus(self, margin: Duration, now: Instant) -> Instant {
         match self {
             Self::At(at) => at.checked_sub(margin).map_or(now, |at| at.max(now)),
             Self::Never => now + HORIZON,
