@@ -71,6 +71,15 @@ fn sleeping_retries_get_their_share_of_a_small_window() {
 }
 
 #[test]
+fn a_batch_that_outlasts_the_longest_hold_still_succeeds() {
+    let mut scenario = scenarios::slow_answers(Scale::STATED.with(Knob::Limit, 1.0 / 3.0));
+    scenario
+        .targets
+        .retain(|target| target.measure != Measure::Refusals);
+    assert_met(scenario);
+}
+
+#[test]
 fn dense_random_refusals_are_not_paced_for_long() {
     assert_met(scenarios::random(Scale::STATED.with(Knob::Share, 3.0)));
 }

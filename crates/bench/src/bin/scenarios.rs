@@ -51,7 +51,7 @@ fn compare(dir: &Path) -> Result<(), Box<dyn Error>> {
             scenarios::blip(stated),
             30,
             "200 calls a second, and all get 503 for 5 s",
-            &[" of those saved", " in the outage"][..],
+            &[" saved", " in the outage"][..],
         ),
         (
             "overload.svg",
