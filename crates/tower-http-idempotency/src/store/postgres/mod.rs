@@ -63,11 +63,11 @@ impl PostgresStore {
             .await?;
         // Asked first, because `CREATE INDEX IF NOT EXISTS` would wait for every open transaction
         // on the table, and hold up all new ones meanwhile.
-        let exists = sqlx::query_scalar(
+        let exists = sqlx::query_scalar::<_, bool>(
             "SELECT EXISTS (SELECT FROM pg_tables
              WHERE tablename = 'idempotency_keys' AND schemaname = ANY (current_schemas(false)))",
         );
-        if let false = exists.fetch_one(&mut *transaction).await? {
+        if !exists.fetch_one(&mut *transaction).await? {
             let schema = sqlx::raw_sql(Self::SCHEMA);
             schema.execute(&mut *transaction).await?;
         }
