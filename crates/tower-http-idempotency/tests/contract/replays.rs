@@ -160,9 +160,13 @@ async fn keys_last_for_the_retention_time() {
     for (layer, seconds) in [(layer(), 86_400.0), (minute, 60.0)] {
         let app = App::counting(layer);
         app.post("k").await;
+        // So many that `k` must count as expired before the store has cleaned it up.
+        for other in 0..98 {
+            app.post(&other.to_string()).await;
+        }
         wait(seconds - 1.0).await;
         app.post("k").await.assert_replay("run 1");
         wait(1.0).await;
-        app.post("k").await.assert_fresh("run 2");
+        app.post("k").await.assert_fresh("run 100");
     }
 }
