@@ -87,3 +87,19 @@ async fn traffic_frees_what_has_expired() {
     let expected = format!("MemoryStore {{ keys: 1, bytes: {KEY}, capacity: 1073741824, .. }}");
     assert_eq!(format!("{store:?}"), expected);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_expired_key_gives_back_its_own_room_and_no_more() {
+    for store in [
+        MemoryStore::default().capacity(2 * KEY + 100),
+        MemoryStore::default().scope_capacity(2 * KEY + 100),
+    ] {
+        let app = App::counting(by_user(store));
+        for key in ["old", "recent", "new"] {
+            wait(50_000.0).await;
+            assert_eq!(app.post_as("a", key).await.status, 200);
+        }
+        let reply = app.post_as("a", "one too many").await;
+        reply.assert_problem(503, "store-full");
+    }
+}
