@@ -1,0 +1,89 @@
+//! Runs a steady load through nginx and HAProxy while they reload and the upstream restarts, and
+//! fails if anything leaks, hangs, arrives wrong or takes effect twice.
+//!
+//! `docs/assurance.md` has the method. It needs Linux, nginx and HAProxy.
+
+mod call;
+mod content;
+mod ledger;
+mod load;
+mod process;
+mod servers;
+#[allow(dead_code, reason = "other benchmarks use the rest")]
+#[path = "../../rig/table.rs"]
+mod table;
+mod tally;
+mod upstream;
+mod usage;
+
+use std::{env, process::ExitCode, time::Duration};
+
+use tokio::signal::unix::{SignalKind, signal};
+use tower::BoxError;
+
+use crate::{ledger::Ledger, load::Load, servers::Servers};
+
+const DEFAULT_SECONDS: u64 = 600;
+/// Quarters of the run are compared, so each must hold every kind of disturbance.
+const LEAST_SECONDS: u64 = 80;
+const USAGE: &str = "usage: soak [seconds, at least 80]";
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> Result<ExitCode, BoxError> {
+    let args: Vec<String> = env::args().skip(1).collect();
+    let seconds = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] => DEFAULT_SECONDS,
+        [seconds] => seconds.parse::<u32>().map_err(|_| USAGE)?.into(),
+        ["upstream", port] => {
+            upstream::serve(port.parse()?).await?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        _ => return Err(USAGE.into()),
+    };
+    if seconds < LEAST_SECONDS {
+        return Err(USAGE.into());
+    }
+
+    // Dropping the run stops its servers and removes its folder.
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let problems = tokio::select! {
+        problems = soak(Duration::from_secs(seconds)) => problems?,
+        _ = interrupt.recv() => return Err("interrupted".into()),
+        _ = terminate.recv() => return Err("terminated".into()),
+    };
+    if problems.is_empty() {
+        println!("\nPassed.");
+        return Ok(ExitCode::SUCCESS);
+    }
+    println!("\nFailed, with {} problems:", problems.len());
+    for problem in problems.iter().take(20) {
+        println!("- {problem}");
+    }
+    Ok(ExitCode::FAILURE)
+}
+
+/// Returns each broken promise.
+async fn soak(time: Duration) -> Result<Vec<String>, BoxError> {
+    let folder = tempfile::tempdir()?;
+    let ledger = Ledger::open(folder.path())?;
+    let mut servers = Servers::start(folder.path()).await?;
+    let idle_descriptors = usage::descriptors()?;
+    let load = Load::new(servers.ports);
+
+    let (tally, samples, disturbances) = tokio::try_join!(
+        load.run(time, &ledger),
+        usage::watch(time, &load),
+        servers.disturb(time),
+    )?;
+    println!("\n{disturbances}");
+
+    let mut problems = tally.report();
+    problems.extend(usage::growth(&samples));
+    problems.extend(load.leftovers().await);
+    problems.extend(usage::unclosed(idle_descriptors).await?);
+    // A handler whose caller has left may still be about to take effect.
+    drop(servers);
+    problems.extend(ledger.audit()?);
+    Ok(problems)
+}

@@ -1,0 +1,100 @@
+//! A server process that cannot outlive the soak.
+
+use std::{
+    ffi::OsStr,
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
+
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep},
+};
+use tower::BoxError;
+
+const POLL: Duration = Duration::from_millis(20);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Below the ephemeral range, so that no other socket is given one while its server restarts.
+pub(crate) fn free_ports<const N: usize>() -> Result<[u16; N], BoxError> {
+    let candidates = rand::random_range(30_000..32_000)..32_768;
+    let free = candidates.filter(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok());
+    let ports: Vec<_> = free.take(N).collect();
+    ports.try_into().map_err(|_| "no free ports".into())
+}
+
+pub(crate) struct Process {
+    child: Child,
+    name: String,
+}
+
+impl Process {
+    /// Starts `program` in `folder`, and waits until it listens on `port`.
+    pub(crate) async fn start(
+        program: impl AsRef<OsStr>,
+        args: &[&str],
+        folder: &Path,
+        port: u16,
+    ) -> Result<Self, BoxError> {
+        // `Drop` does not run if the soak is killed, so the kernel is asked to send the same signal.
+        // It does so when the spawning thread ends, which must therefore be the main one.
+        let child = Command::new("setpriv")
+            .args(["--pdeathsig", "TERM"])
+            .arg(&program)
+            .args(args)
+            .current_dir(folder)
+            .stdin(Stdio::null())
+            .spawn()
+            .map_err(|error| format!("cannot run setpriv, of util-linux: {error}"))?;
+        let name = program.as_ref().display().to_string();
+        let mut process = Self { child, name };
+        let end = Instant::now() + PATIENCE;
+        loop {
+            sleep(POLL).await;
+            process.check_running()?;
+            match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
+                Ok(_) => return Ok(process),
+                Err(_) if Instant::now() < end => {}
+                Err(error) => return Err(format!("{}: {error}", process.name).into()),
+            }
+        }
+    }
+
+    pub(crate) fn signal(&mut self, signal: &str) -> Result<(), BoxError> {
+        self.check_running()?;
+        let pid = self.child.id().to_string();
+        let status = Command::new("kill").args(["-s", signal, &pid]).status()?;
+        if !status.success() {
+            return Err(format!("cannot send {signal} to {}", self.name).into());
+        }
+        Ok(())
+    }
+
+    /// Sends `signal`, and waits for the process to end without holding up the load.
+    pub(crate) async fn stop(&mut self, signal: &str) -> Result<(), BoxError> {
+        self.signal(signal)?;
+        while self.child.try_wait()?.is_none() {
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    fn check_running(&mut self) -> Result<(), BoxError> {
+        match self.child.try_wait()? {
+            Some(status) => Err(format!("{} has stopped: {status}", self.name).into()),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // SIGKILL comes second, since it would orphan a proxy's workers.
+        if self.signal("TERM").is_err() {
+            let _ = self.child.kill();
+        }
+        let _ = self.child.wait();
+    }
+}
