@@ -216,6 +216,13 @@ fn gzip_file() -> Step {
 }
 
 #[tokio::test]
+async fn every_line_of_the_encoding_must_match() {
+    let first = file().header("content-encoding", "gzip").cut_after(300);
+    let part = file().header("content-encoding", "gzip").serve_ranges();
+    check(&[first, part.header("content-encoding", "br")], 300, 2).await;
+}
+
+#[tokio::test]
 async fn a_download_resumes_beneath_a_decoder() {
     let upstream = FakeUpstream::start([gzip_file().cut_after(300), gzip_file()]);
     let client = DecompressionLayer::new().layer(Wire::Http1.client());

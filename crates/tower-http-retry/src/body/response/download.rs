@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 #[derive(Debug)]
 pub(crate) struct Download {
     validator: (HeaderName, HeaderValue),
-    encoding: Option<HeaderValue>,
+    encoding: Vec<HeaderValue>,
     /// The offset of the next byte.
     position: u64,
     /// The offset after the last byte that the caller is owed.
@@ -48,12 +48,12 @@ impl Download {
         };
         // A decoder beneath the layer leaves just these traces. A 206 need not name its encoding
         // again, and its encoded bytes would then be joined to decoded ones.
-        if end.is_none() && encoding(headers).is_none() && varies_by_encoding(headers) {
+        if end.is_none() && encoding(headers).next().is_none() && varies_by_encoding(headers) {
             return None;
         }
         Some(Self {
             validator,
-            encoding: encoding(headers).cloned(),
+            encoding: encoding(headers).cloned().collect(),
             position,
             end,
             total,
@@ -99,7 +99,7 @@ impl Download {
         // A server need not repeat `Last-Modified` in answer to `If-Range`, but one that ignores
         // `If-Range` looks the same. So the validator must be there.
         let same_version = headers.get(name) == Some(value)
-            && encoding(headers) == self.encoding.as_ref()
+            && encoding(headers).eq(&self.encoding)
             && self
                 .total
                 .zip(range.total)
@@ -135,9 +135,9 @@ fn strong_validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
     (age >= Duration::from_secs(1)).then(|| (header::LAST_MODIFIED, modified.clone()))
 }
 
-fn encoding(headers: &HeaderMap) -> Option<&HeaderValue> {
-    let encoding = headers.get(header::CONTENT_ENCODING)?;
-    (!encoding.as_bytes().eq_ignore_ascii_case(b"identity")).then_some(encoding)
+fn encoding(headers: &HeaderMap) -> impl Iterator<Item = &HeaderValue> {
+    let lines = headers.get_all(header::CONTENT_ENCODING).iter();
+    lines.filter(|line| !line.as_bytes().eq_ignore_ascii_case(b"identity"))
 }
 
 fn varies_by_encoding(headers: &HeaderMap) -> bool {
