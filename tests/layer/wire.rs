@@ -222,7 +222,10 @@ async fn an_http2_refusal_repeats_a_post_with_the_same_key_and_body() {
     for refusal in [Step::refuse_stream(), Step::go_away()] {
         let upstream = FakeUpstream::start([refusal, Step::status(201)]);
         assert_eq!(
-            send(quick(), true, pay(&upstream)).await.unwrap().status(),
+            send(quick().trust_refused_stream(secs(60)), true, pay(&upstream))
+                .await
+                .unwrap()
+                .status(),
             201
         );
         let ledger = upstream.ledger();
@@ -237,6 +240,17 @@ async fn an_http2_refusal_repeats_a_post_with_the_same_key_and_body() {
             (&second.body[..], ledger.effects().len()),
             (&b"12 EUR"[..], 1)
         );
+    }
+}
+
+/// HAProxy sends `REFUSED_STREAM` when its backend dies in mid-request.
+#[tokio::test]
+async fn a_refused_stream_that_comes_late_or_is_not_trusted_proves_nothing() {
+    let distrustful = quick().trust_refused_stream(Duration::ZERO);
+    for (layer, delay) in [(quick(), millis(1100)), (distrustful, Duration::ZERO)] {
+        let upstream = FakeUpstream::start([Step::refuse_stream().delay(delay), Step::status(201)]);
+        let answer = send(layer, true, pay(&upstream)).await;
+        assert_eq!(report(&answer).failure(), Some(Failure::OutcomeUnknown));
     }
 }
 

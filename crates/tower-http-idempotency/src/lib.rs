@@ -58,8 +58,6 @@
 //! it is stored and replayed. A concurrency limit goes inside, since a handler outlives a request
 //! whose client has left.
 
-#![allow(unexpected_cfgs, reason = "cargo-fuzz sets `fuzzing`")]
-
 // A keyed request flows one way: `service` admits it and reads its `body`, `run` drives the
 // `store` and the handler, and every choice on the way is a pure function in `rules`.
 mod body;

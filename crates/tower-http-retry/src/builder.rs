@@ -121,6 +121,17 @@ impl RetryBuilder {
         self
     }
 
+    /// How soon an HTTP/2 `REFUSED_STREAM` must come to show that the request was not processed.
+    ///
+    /// HTTP/2 guarantees that it was not, but HAProxy also sends one when its backend dies in
+    /// mid-request. **Set `Duration::ZERO` if you speak HTTP/2 to HAProxy.**
+    ///
+    /// Default: 1 s, since a true refusal takes one round trip.
+    pub fn trust_refused_stream(mut self, within: Duration) -> Self {
+        self.settings.trust_refused_stream = within;
+        self
+    }
+
     /// Whether POST and PATCH requests without a key get a random one.
     ///
     /// Default: `true`. An [`IdempotencyKey`](crate::IdempotencyKey) extension is sent either way.

@@ -41,7 +41,6 @@ impl<S, B: ReplayBody, R> Call<S, B, R> {
         body: B,
         now: Instant,
     ) -> Box<Self> {
-        lane.count_call();
         let is_grpc = grpc::is_grpc(head);
         let limits = Limits::new(&lane.settings, head, is_grpc, now);
         lane.settings.key.apply(head);

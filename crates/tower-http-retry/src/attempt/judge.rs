@@ -118,6 +118,9 @@ impl<S, B, R> Call<S, B, R> {
         } else {
             let (cause, mut finding) = classify::error(&*error);
             finding.processed |= self.upload.is_empty() && classify::is_go_away(&*error);
+            let elapsed = now.saturating_duration_since(sent.at);
+            finding.processed |= elapsed >= self.lane.settings.trust_refused_stream
+                && classify::is_refused_stream(&*error);
             (ErrorKind::of_cause(cause), finding)
         };
         finding.processed |= adapters::hides_redirects::<S>();

@@ -153,6 +153,7 @@ where
 {
     #[inline]
     pub(crate) fn new(lane: Arc<Lane>, inner: S, request: Request<B>, start: Start) -> Self {
+        lane.count_call();
         let now = Instant::now();
         let (mut head, body) = request.into_parts();
         let mut call = Call::new(lane, inner, &mut head, body, now);

@@ -17,7 +17,7 @@ use http::{HeaderMap, StatusCode};
 #[cfg(feature = "reqwest")]
 pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{
-    error::{Cause, chain, error, is_go_away},
+    error::{Cause, chain, error, is_go_away, is_refused_stream},
     grpc::grpc_status,
     hint::exhausted_for,
     response::{is_stream, response, wants_body},

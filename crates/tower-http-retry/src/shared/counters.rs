@@ -21,7 +21,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The calls that did not succeed, counted for each reason.
+    /// The calls that did not succeed, and the downloads that could not be resumed, counted for each reason.
     pub fn give_ups(&self) -> impl Iterator<Item = (StopReason, u64)> + use<> {
         let counts = StopReason::ALL.into_iter().zip(self.give_ups);
         counts.filter(|(reason, _)| !reason.is_success())

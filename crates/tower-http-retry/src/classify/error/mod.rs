@@ -73,6 +73,13 @@ pub(crate) fn is_go_away(error: &(dyn Error + 'static)) -> bool {
         .any(|h2| h2.is_go_away() && h2.is_remote())
 }
 
+/// Whether `error` is the peer's `REFUSED_STREAM`, which not every peer means as HTTP/2 says.
+pub(crate) fn is_refused_stream(error: &(dyn Error + 'static)) -> bool {
+    chain(error)
+        .filter_map(|link| link.downcast_ref::<h2::Error>())
+        .any(|h2| h2.is_reset() && h2.reason() == Some(h2::Reason::REFUSED_STREAM))
+}
+
 /// `error` and its sources, with those that `source` skips.
 pub(crate) fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
     iter::successors(Some(error), |&link| {
