@@ -83,3 +83,26 @@ fn a_batch_that_outlasts_the_longest_hold_still_succeeds() {
 fn dense_random_refusals_are_not_paced_for_long() {
     assert_met(scenarios::random(Scale::STATED.with(Knob::Share, 3.0)));
 }
+
+#[test]
+fn bystanders_on_one_url_are_found_though_few() {
+    for make in [
+        scenarios::bystander_url_with_short_hint,
+        scenarios::bystander_url_without_hint,
+    ] {
+        assert_met(make(Scale::STATED.with(Knob::Share, 0.5)));
+    }
+}
+
+#[test]
+fn a_distant_server_is_soon_at_full_rate_after_refusing_everything() {
+    let mut scenario = scenarios::storm(
+        (Scale::STATED.with(Knob::Share, 0.0))
+            .with(Knob::Rate, 0.1)
+            .with(Knob::Length, 3.0)
+            .with(Knob::RoundTrip, 10.0),
+    );
+    // The storm ends at 30 s, with 600 calls waiting.
+    scenario.targets[1].measure = Measure::Latency(100.0, 55.0..f64::INFINITY);
+    assert_met(scenario);
+}

@@ -3,6 +3,8 @@
 //! A limit refuses only once the pace has climbed above it. Refusals that keep coming early are
 //! random, or meant for some of the calls only, and pacing then just delays the rest.
 
+use super::pace::Pace;
+
 /// A refusal is early if it comes within this many times the pace's plateau.
 const EARLY: f64 = 1.2;
 /// About this many early refusals call for a verdict.
@@ -11,6 +13,9 @@ const ENOUGH: f64 = 4.0;
 const DENSE: f64 = 5.0;
 /// This many probes show that calls are piling up, so that a verdict is urgent.
 const PILING_UP: u32 = 3;
+/// After this many they have piled up for seconds, and two early refusals have to do.
+const PILED_UP: u32 = 15;
+const ENOUGH_WHEN_PILED_UP: f64 = 1.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -25,6 +30,8 @@ pub(super) struct Doubt {
     level: f64,
     /// Each trial that fails puts off the next, since it costs others under the same limit too.
     failed_trials: f64,
+    /// The pace that the last trial started from, if it failed.
+    failed_from: f64,
     /// What has come since the level was last zero.
     probes: u32,
     refusals: f64,
@@ -34,7 +41,8 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
-    pub(super) fn trial_ended(&mut self, went_well: bool) {
+    pub(super) fn trial_ended(&mut self, went_well: bool, pace: &Pace) {
+        self.failed_from = if went_well { 0.0 } else { pace.base() };
         self.failed_trials = (self.failed_trials + f64::from(!went_well)).min(3.0);
         self.reset();
     }
@@ -42,6 +50,7 @@ impl Doubt {
     fn reset(&mut self) {
         *self = Self {
             failed_trials: self.failed_trials,
+            failed_from: self.failed_from,
             ..Self::default()
         };
     }
@@ -60,21 +69,27 @@ impl Doubt {
     }
 
     /// Weighs a refusal that came after `accepted` attempts.
-    pub(super) fn refused(&mut self, accepted: u32, plateau: f64) -> Verdict {
+    pub(super) fn refused(&mut self, accepted: u32, pace: &Pace) -> Verdict {
         // While every call is refused, pacing harms nobody.
         if !std::mem::take(&mut self.succeeded) {
             return Verdict::KeepPacing;
         }
         self.refusals += 1.0;
         self.accepted += f64::from(accepted);
-        self.level += 1.0 - f64::from(accepted) / (EARLY * plateau);
+        self.level += 1.0 - f64::from(accepted) / (EARLY * pace.plateau());
         if self.level <= 0.0 {
             self.reset();
         }
-        if self.level < ENOUGH {
+        let enough = match self.probes {
+            PILED_UP.. => ENOUGH_WHEN_PILED_UP,
+            _ => ENOUGH,
+        };
+        if self.level < enough {
             Verdict::KeepPacing
         } else if self.accepted >= DENSE * self.refusals {
-            let due = self.level >= ENOUGH * (1.0 + 2.0 * self.failed_trials);
+            // A trial can fail by chance. One that only returns to an earlier pace is not put off.
+            let due = self.level >= ENOUGH * (1.0 + 2.0 * self.failed_trials)
+                || pace.base() * Trial::SPEEDUP < self.failed_from;
             if due {
                 Verdict::TryFaster
             } else {

@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{Purpose, seconds_between};
+use super::{Purpose, scope::Route, seconds_between};
 
 /// Six refusals in a row reach this, or a few more among successes. Random ones hardly ever do.
 const THRESHOLD: f64 = 5.5;
@@ -15,6 +15,8 @@ const FORGIVEN: f64 = 0.025;
 
 #[derive(Debug)]
 pub(super) struct Onset {
+    /// What the refused calls have in common.
+    route: Route,
     threshold: f64,
     pressure: f64,
     /// Refused retries. A few workers are never refused six times in a row, since each then
@@ -26,12 +28,12 @@ pub(super) struct Onset {
     last_refusal: Instant,
     since: Instant,
     successes: f64,
-    refusals: f64,
 }
 
 impl Onset {
     pub(super) fn new(now: Instant) -> Self {
         Self {
+            route: Route::default(),
             threshold: THRESHOLD,
             pressure: 0.0,
             relapses: 0.0,
@@ -40,16 +42,16 @@ impl Onset {
             last_refusal: now,
             since: now,
             successes: 0.0,
-            refusals: 0.0,
         }
     }
 
-    /// Whether earlier refusals have all been made up for.
-    pub(super) fn is_calm(&self) -> bool {
-        self.pressure + self.relapses < 0.5
-    }
-
-    pub(super) fn refused(&mut self, purpose: Purpose, now: Instant) {
+    pub(super) fn refused(&mut self, route: Route, purpose: Purpose, now: Instant) {
+        // Earlier refusals that have all been made up for have nothing to do with this one.
+        self.route = if self.pressure + self.relapses < 0.5 {
+            route
+        } else {
+            self.route.common(route)
+        };
         let kept = 0.5_f64.powf(seconds_between(self.last_refusal, now) / HALF_LIFE);
         self.last_refusal = now;
         self.pressure = self.pressure * kept + 1.0;
@@ -57,21 +59,25 @@ impl Onset {
         self.refused_calls = self
             .refused_calls
             .saturating_add((purpose == Purpose::First).into());
-        self.refusals += 1.0;
     }
 
-    pub(super) fn succeeded(&mut self, purpose: Purpose) {
+    pub(super) fn succeeded(&mut self, route: Route, purpose: Purpose) {
+        if !self.route.covers(route) {
+            return;
+        }
         self.pressure *= RELIEF;
         self.relapses = (self.relapses - FORGIVEN).max(0.0);
         self.waiting_helps |= purpose == Purpose::RateLimitRetry;
         self.successes += 1.0;
     }
 
-    pub(super) fn calls_for_pacing(&self) -> bool {
+    /// The route to pace, once its refusals call for that.
+    pub(super) fn route_to_pace(&self) -> Option<Route> {
         let never_failed = self.threshold == THRESHOLD;
         let relapsing = never_failed && self.waiting_helps && self.relapses >= THRESHOLD;
         // A lone call has no siblings to warn.
-        self.refused_calls >= 2 && (relapsing || self.pressure >= self.threshold)
+        let is_due = self.refused_calls >= 2 && (relapsing || self.pressure >= self.threshold);
+        is_due.then_some(self.route)
     }
 
     /// Starts a new count, and returns the successes a second of the old one.
@@ -84,10 +90,10 @@ impl Onset {
         rate
     }
 
-    /// Raises the threshold beyond what this share of refusals reaches by chance, retries and all.
-    pub(super) fn pacing_failed(&mut self, now: Instant) {
-        let odds = (self.refusals / self.successes.max(1.0)).min(25.0);
-        let threshold = (self.threshold * 2.0).max(THRESHOLD + 100.0 * odds);
+    /// Raises the threshold beyond what so many refusals for each success reach by chance, retries
+    /// and all.
+    pub(super) fn pacing_failed(&mut self, odds: f64, now: Instant) {
+        let threshold = (self.threshold * 2.0).max(THRESHOLD + 100.0 * odds.min(25.0));
         *self = Self {
             threshold,
             ..Self::new(now)

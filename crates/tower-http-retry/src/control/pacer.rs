@@ -3,7 +3,7 @@
 //! It watches for the [`Onset`] of a limit. Then it holds the calls for the server's hint, and
 //! lets them through at a [`Pace`]. It lets go when in enough [`Doubt`] that this does any good.
 
-use std::{ops::Range, time::Duration};
+use std::{f64::consts::GOLDEN_RATIO, ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
@@ -31,8 +31,7 @@ const LONGEST_WATCH: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(super) struct Pacer {
-    /// What the refused calls have in common.
-    route: Route,
+    /// Watches the calls that are not being paced.
     onset: Onset,
     pacing: Option<Pacing>,
     needed_until: Instant,
@@ -40,6 +39,7 @@ pub(super) struct Pacer {
 
 #[derive(Debug)]
 struct Pacing {
+    route: Route,
     pace: Pace,
     hold: Range<Instant>,
     /// The longest hint so far, or `None` once a hint has proved not to hold for every call.
@@ -49,12 +49,14 @@ struct Pacing {
     /// New calls beyond those that merely took the place of one that ended.
     newcomers: u32,
     last_sent: Instant,
+    refusals: f64,
+    successes: f64,
 }
 
 impl Pacer {
     /// Whether calls to `route` are being paced.
     pub(super) fn covers(&self, route: Route) -> bool {
-        self.pacing.is_some() && self.route.covers(route)
+        (self.pacing.as_ref()).is_some_and(|pacing| pacing.route.covers(route))
     }
 
     /// Notes a refusal. Returns whether the call in front should look again.
@@ -66,23 +68,25 @@ impl Pacer {
         now: Instant,
     ) -> bool {
         let hint = hint.unwrap_or_default();
-        let unrelated = self.onset.is_calm() && self.pacing.is_none();
-        self.route = if unrelated {
-            route
-        } else {
-            self.route.common(route)
-        };
         // Without the cap, stray refusals with long hints could fill the table for days.
         self.needed_until = self.needed_until.max(now + hint.min(LONGEST_WATCH));
-        self.onset.refused(ticket.purpose, now);
-        if let Some(pacing) = &mut self.pacing {
+        if let Some(pacing) = self.pacing_of(route) {
             let verdict = pacing.refused(ticket, hint, now);
             self.act_on(verdict, now);
             return true;
         }
-        if self.onset.calls_for_pacing() {
-            let pace = Pace::new(self.onset.pacing_began(now), ticket, now);
-            self.pacing = Some(Pacing::new(pace, hint, now));
+        // A route joins a pacing only on the evidence that would start one. Otherwise one stray
+        // refusal would put a healthy route in line behind a blocked one.
+        self.onset.refused(route, ticket.purpose, now);
+        if let Some(route) = self.onset.route_to_pace() {
+            let rate = self.onset.pacing_began(now);
+            match &mut self.pacing {
+                Some(pacing) => pacing.route = pacing.route.common(route),
+                None => {
+                    let pace = Pace::new(rate, ticket, now);
+                    self.pacing = Some(Pacing::new(route, pace, hint, now));
+                }
+            }
         }
         false
     }
@@ -97,18 +101,21 @@ impl Pacer {
         exhausted_for: impl FnOnce() -> Option<Duration>,
         now: Instant,
     ) -> bool {
-        if !self.route.covers(route) {
-            return false;
-        }
-        self.onset.succeeded(ticket.purpose);
-        let Some(pacing) = &mut self.pacing else {
+        let Some(pacing) = self.pacing_of(route) else {
+            self.onset.succeeded(route, ticket.purpose);
             return false;
         };
         let held_until = pacing.hold.end;
         let verdict = pacing.succeeded(ticket, exhausted_for, now);
-        let opens_sooner = pacing.hold.end < held_until || verdict != Verdict::KeepPacing;
+        let opens_sooner = pacing.hold.end < held_until
+            || verdict != Verdict::KeepPacing
+            || pacing.pace.is_recovering();
         self.act_on(verdict, now);
         opens_sooner
+    }
+
+    fn pacing_of(&mut self, route: Route) -> Option<&mut Pacing> {
+        (self.pacing.as_mut()).filter(|pacing| pacing.route.covers(route))
     }
 
     fn act_on(&mut self, verdict: Verdict, now: Instant) {
@@ -116,9 +123,10 @@ impl Pacer {
             (Verdict::TryFaster, Some(pacing)) => {
                 pacing.trial = Some(Trial::new(pacing.pace.serial()))
             }
-            (Verdict::LetGo, _) => {
+            (Verdict::LetGo, Some(pacing)) => {
+                let odds = pacing.refusals / pacing.successes.max(1.0);
+                self.onset.pacing_failed(odds, now);
                 self.pacing = None;
-                self.onset.pacing_failed(now);
             }
             _ => {}
         }
@@ -126,8 +134,9 @@ impl Pacer {
 }
 
 impl Pacing {
-    fn new(pace: Pace, hint: Duration, now: Instant) -> Self {
+    fn new(route: Route, pace: Pace, hint: Duration, now: Instant) -> Self {
         Self {
+            route,
             doubt: Doubt::default(),
             pace,
             hold: now..later(now, hint),
@@ -135,10 +144,13 @@ impl Pacing {
             trial: None,
             newcomers: 0,
             last_sent: now,
+            refusals: 0.0,
+            successes: 0.0,
         }
     }
 
     fn refused(&mut self, ticket: &Ticket, hint: Duration, now: Instant) -> Verdict {
+        self.refusals += 1.0;
         self.trusted_hint = self.trusted_hint.map(|longest| longest.max(hint));
         if ticket.sent < self.hold.end || self.trial.is_some() {
             self.pace.discount(ticket);
@@ -152,7 +164,7 @@ impl Pacing {
         if was_blocked && self.pace.is_blocked() {
             self.hold_for(hint, now);
         }
-        self.doubt.refused(accepted, self.pace.plateau())
+        self.doubt.refused(accepted, &self.pace)
     }
 
     fn succeeded(
@@ -161,11 +173,13 @@ impl Pacing {
         exhausted_for: impl FnOnce() -> Option<Duration>,
         now: Instant,
     ) -> Verdict {
+        self.successes += 1.0;
         self.newcomers = self.newcomers.saturating_sub(1);
         if ticket.serial.is_none() {
             return Verdict::KeepPacing;
         }
         self.doubt.succeeded();
+        self.pace.succeeded(ticket);
         if ticket.sent > self.hold.start && ticket.sent + HINT_SLACK < self.hold.end {
             (self.hold, self.trusted_hint) = (now..now, None);
             self.doubt.hint_was_defied();
@@ -190,7 +204,7 @@ impl Pacing {
         self.trial = None;
         self.pace
             .restart(if went_well { Trial::SPEEDUP } else { 1.0 }, now);
-        self.doubt.trial_ended(went_well);
+        self.doubt.trial_ended(went_well, &self.pace);
         match went_well {
             true if self.pace.base() >= UNLIMITED => Verdict::LetGo,
             true => Verdict::TryFaster,
@@ -213,7 +227,9 @@ impl Pacing {
         // A first short hold is simply waited out.
         let is_brief =
             self.pace.serial() == 0 && now < self.hold.end && now + HINT_SLACK >= self.hold.end;
-        let probe = self.newcomers >= 2 && now >= self.last_sent + PROBE_EVERY && !is_brief;
+        // At even gaps, the probes could all fall on one kind of call in traffic that has a rhythm.
+        let gap = PROBE_EVERY.mul_f64(0.5 + (f64::from(self.pace.serial()) * GOLDEN_RATIO).fract());
+        let probe = self.newcomers >= 2 && now >= self.last_sent + gap && !is_brief;
         if probe {
             self.newcomers = 0;
             self.doubt.probed();
@@ -276,7 +292,6 @@ impl Valve for Pacer {
 impl Entry for Pacer {
     fn new(now: Instant) -> Self {
         Self {
-            route: Route::default(),
             onset: Onset::new(now),
             pacing: None,
             needed_until: now,

@@ -78,7 +78,7 @@ impl Target<'_> {
             let mut hasher = self.keys.build_hasher();
             self.origin().hash(&mut hasher);
             for value in CREDENTIALS.iter().filter_map(|name| self.head.header(name)) {
-                value.hash(&mut hasher);
+                without_signature(value).hash(&mut hasher);
             }
             hasher.finish()
         })
@@ -89,6 +89,13 @@ impl Target<'_> {
             .route
             .get_or_init(|| Route::new(self.keys, self.head.path()))
     }
+}
+
+/// AWS's `Authorization` names the account, and after a comma signs the one request.
+fn without_signature(credential: &[u8]) -> &[u8] {
+    let is_signed = credential.starts_with(b"AWS4-");
+    let mut parts = credential.split(|byte| is_signed && *byte == b',');
+    parts.next().unwrap_or_default()
 }
 
 /// The leading segments of a path. It stands for itself and every path beneath it.

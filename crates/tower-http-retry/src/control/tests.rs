@@ -330,6 +330,30 @@ fn a_hold_is_for_one_credential() {
 }
 
 #[test]
+fn another_route_joins_a_hold_only_on_its_own_refusals() {
+    let (rig, other) = (Rig::new(DEFAULTS), get("http://a/v1/other"));
+    rig.engage(&get("http://a/v1/bad"), 20);
+    for _ in 0..50 {
+        rig.tell(&other, limited(1));
+        (0..9).for_each(|_| rig.succeed(&other, rig.go(&other, Purpose::First), MS));
+    }
+    rig.engage(&other, 20);
+    rig.wait(&other, Purpose::First);
+}
+
+#[test]
+fn requests_that_aws_signs_one_by_one_share_an_account() {
+    let signed = |account: &str, signature: u32| {
+        let value = format!("AWS4-HMAC-SHA256 Credential={account}/s3, Signature={signature}");
+        get_as("authorization", &value)
+    };
+    let rig = Rig::new(DEFAULTS);
+    (0..6).for_each(|n| rig.tell(&signed("a", n), limited(20)));
+    rig.wait(&signed("a", 6), Purpose::First);
+    rig.go(&signed("b", 6), Purpose::First);
+}
+
+#[test]
 fn refusals_that_are_far_apart_start_no_pacing() {
     let (mut rig, head) = (Rig::new(DEFAULTS), get("http://a/"));
     for _ in 0..100 {
@@ -434,6 +458,21 @@ fn fail_fast_waits_out_a_blip_then_probes_once_a_second() {
     assert_eq!(rig.refusal(&get("http://a/y")), None);
     rig.succeed(&head, probe, MS);
     assert_eq!(rig.refusal(&head), None);
+}
+
+#[test]
+fn one_failure_does_not_add_a_route_to_an_outage() {
+    let mut rig = Rig::new(Options {
+        fail_fast: true,
+        ..DEFAULTS
+    });
+    let (down, well) = (get("http://a/v1/down"), get("http://a/v1/well"));
+    for _ in 0..=20 {
+        rig.now += SECOND;
+        rig.tell(&down, FAILURE);
+    }
+    rig.tell(&well, FAILURE);
+    (0..3).for_each(|_| assert_eq!(rig.refusal(&well), None));
 }
 
 #[test]
