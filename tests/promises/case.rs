@@ -228,7 +228,9 @@ impl Case {
         );
         let is_held_up =
             order == Order::UnderLimit || (can_be_busy && max_queued < self.calls.len());
+        // The outer of two layers may pace a call before the inner one's own deadline starts.
         deadline
+            .filter(|_| order != Order::Twice)
             .into_iter()
             .chain(call.deadline)
             .min()
