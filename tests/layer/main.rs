@@ -6,6 +6,7 @@ mod hooks;
 mod keys;
 mod limits;
 mod mock;
+mod outcomes;
 mod readiness;
 mod repeats;
 mod stacks;

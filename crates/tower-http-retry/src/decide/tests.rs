@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::*;
-use crate::{Verified, settings::Hook};
+use crate::{Failure, Verified, settings::Hook};
 
 const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
@@ -226,4 +226,23 @@ fn a_wait_ends_while_the_upstream_still_knows_the_key() {
     };
     assert_eq!(keeping(secs(11)), Decision::Wait(secs(21) / 2));
     assert_eq!(keeping(secs(10)), Decision::Stop(StopReason::KeyExpired));
+}
+
+#[test]
+fn the_stop_reason_outranks_the_last_attempt_in_saying_what_to_do_next() {
+    for (reason, expected) in [
+        (StopReason::OutOfQuota, Failure::OutOfQuota),
+        (StopReason::NotSendable, Failure::Permanent),
+        (StopReason::MaxAttempts, Failure::Transient),
+    ] {
+        let last = (None, Finding::unprocessed(Class::Transient));
+        assert_eq!(failure(reason, last, false, Grounds::None), Some(expected));
+    }
+}
+
+#[test]
+fn an_origin_has_neither_path_nor_query() {
+    assert!(Origin::parse("https://api.test/").is_some());
+    assert!(Origin::parse("https://api.test/v1").is_none());
+    assert!(Origin::parse("https://api.test/?v=1").is_none());
 }

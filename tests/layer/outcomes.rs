@@ -1,0 +1,82 @@
+//! What an attempt's outcome is taken for, where two readings compete.
+
+use futures_util::future::join_all;
+use tower::Layer;
+use tower_http_retry::{ErrorKind, Failure, Outcome, Report, RetryLayer};
+
+use crate::mock::*;
+
+fn grpc() -> http::Request<Body> {
+    (request("POST").header("content-type", "application/grpc")).empty()
+}
+
+fn grpc_status(code: &str) -> Reply {
+    status(200).header("grpc-status", code)
+}
+
+#[tokio::test(start_paused = true)]
+async fn grpc_status_counts_only_in_a_200_to_a_grpc_call() {
+    for (request, reply, outcome) in [
+        (get(), grpc_status("14"), None),
+        (grpc(), grpc_status("0"), None),
+        (grpc(), grpc_status("1"), Some(Outcome::Grpc(1))),
+        (
+            grpc(),
+            status(404).header("grpc-status", "0"),
+            Some(Outcome::Status(http::StatusCode::NOT_FOUND)),
+        ),
+    ] {
+        let layer = RetryLayer::new();
+        let response = Mock::new([reply]).send(&layer, request).await.unwrap();
+        let report = response.extensions().get::<Report>();
+        assert_eq!(report.map(|report| report.history()[0].outcome), outcome);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_the_deadline_only_a_timeout_is_put_down_to_it() {
+    for (reply, outcome) in [
+        (grpc_status("1"), Outcome::Error(ErrorKind::Deadline)),
+        (grpc_status("3"), Outcome::Grpc(3)),
+        (reset(), Outcome::Error(ErrorKind::Transport)),
+    ] {
+        let layer = RetryLayer::builder().deadline(secs(1)).build();
+        let answer = Mock::new([reply.after(secs(1))]).send(&layer, grpc()).await;
+        assert_eq!(report(&answer).history()[0].outcome, outcome);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_layer_believes_an_inner_one_that_nothing_was_sent() {
+    for has_own_key in [true, false] {
+        let outer = RetryLayer::builder().inject_key(has_own_key).build();
+        let client = outer.layer(RetryLayer::new().layer(Mock::new([refused()])));
+        assert!(!report(&client.oneshot(post()).await).may_have_applied());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_closure_that_agrees_changes_nothing() {
+    let layer = (RetryLayer::builder().retry_if(|seen| seen.worth_retrying())).build();
+    let quota = status(429).body(r#"{"error":{"type":"insufficient_quota"}}"#);
+    let answer = Mock::new([quota]).send(&layer, get()).await;
+    assert_eq!(report(&answer).failure(), Some(Failure::OutOfQuota));
+
+    // Taken for plain failures, so many rate limits would have to wait for the budget.
+    let calls = (0..100).map(async |tenant| {
+        let mock = Mock::new([status(429), status(200).after(secs(10))]);
+        let request = request("GET").header("authorization", tenant).empty();
+        report(&mock.send(&layer, request).await).budget_wait()
+    });
+    assert!(join_all(calls).await.iter().all(|wait| wait.is_zero()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_succeeds_pays_for_those_that_wait() {
+    let layer = RetryLayer::new();
+    let calls = (0..200).map(async |_| {
+        let mock = Mock::new([status(503), status(200).after(millis(100))]);
+        mock.send(&layer, get()).await.unwrap().status()
+    });
+    assert!(join_all(calls).await.iter().all(|status| *status == 200));
+}
