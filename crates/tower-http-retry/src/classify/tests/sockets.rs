@@ -24,7 +24,7 @@ use tokio::{
 use tower::BoxError;
 
 use super::errors::{BARRED, BROKEN, Summary, TIMED_OUT, UNREACHED, UNSENDABLE, summary};
-use crate::classify::{Cause, Class, is_go_away};
+use crate::classify::{Cause, Class, is_go_away, is_refused_stream};
 
 const REFUSED: Summary = (Cause::Transport, Class::Transient, false);
 const INCOMPATIBLE: Summary = (Cause::Transport, Class::Permanent, true);
@@ -190,20 +190,20 @@ async fn http2_failures() {
 }
 
 #[tokio::test]
-async fn only_the_peers_go_away_is_one() {
+async fn the_peers_go_away_and_its_refusal_are_told_from_all_else() {
+    let (refused, cancel) = (Reason::REFUSED_STREAM.into(), Reason::CANCEL.into());
     for (frames, expected) in [
-        (frame(GOAWAY, 0, &[0, 0]), true),
-        (
-            frame(RST_STREAM, 1, &[Reason::REFUSED_STREAM.into()]),
-            false,
-        ),
-        (frame(RST_STREAM, 1, &[]), false),
+        (frame(GOAWAY, 0, &[0, refused]), (true, false)),
+        (frame(RST_STREAM, 1, &[refused]), (false, true)),
+        (frame(RST_STREAM, 1, &[cancel]), (false, false)),
+        (frame(RST_STREAM, 1, &[]), (false, false)),
     ] {
         let client = Client::builder(TokioExecutor::new())
             .http2_only(true)
             .build_http::<String>();
         let url = answering_http2(frames).await.parse().unwrap();
-        assert_eq!(is_go_away(&client.get(url).await.unwrap_err()), expected);
+        let error = client.get(url).await.unwrap_err();
+        assert_eq!((is_go_away(&error), is_refused_stream(&error)), expected);
     }
 }
 
