@@ -11,7 +11,9 @@ macro_rules! on_both_protocols {
                 promptly(super::$test(Protocol::Http1)).await;
             }
 
-            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            // On one thread: hyper fails a request whose connection ends on another while it is
+            // still being queued, even if the response has come.
+            #[tokio::test]
             async fn http2() {
                 promptly(super::$test(Protocol::Http2)).await;
             }
