@@ -2,3 +2,4 @@
 
 pub mod nginx;
 pub mod sim;
+pub mod status;

@@ -3,7 +3,7 @@
 //! Each transfer runs in a process of its own, apart from the server, and reports its peak
 //! resident set. That needs Linux. Exits non-zero if the layer adds 8 MiB or more.
 
-use std::{env, fs, process::ExitCode};
+use std::{env, process::ExitCode};
 
 use bytes::Bytes;
 use fake_upstream::{FakeUpstream, Script, Step};
@@ -25,7 +25,7 @@ const RUNS: usize = 3;
 async fn main() -> Result<ExitCode, BoxError> {
     if let [transfer, protocol, stack, url] = &Vec::from_iter(env::args().skip(1))[..] {
         client(transfer, protocol == "HTTP/2", stack == "layer", url).await?;
-        println!("{}", peak_kib()?);
+        println!("{}", bench::status::kib("VmHWM")?);
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -123,14 +123,4 @@ async fn count<B: Body<Data = Bytes> + Unpin>(
         len += frame?.data_ref().map_or(0, Bytes::len);
     }
     Ok(len)
-}
-
-fn peak_kib() -> Result<u32, BoxError> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-    Ok(line
-        .ok_or("no VmHWM")?
-        .trim_end_matches("kB")
-        .trim()
-        .parse()?)
 }

@@ -9,10 +9,11 @@ mod ledger;
 mod load;
 mod process;
 mod servers;
-#[allow(dead_code, reason = "other benchmarks use the rest")]
 #[path = "../../rig/table.rs"]
 mod table;
 mod tally;
+#[path = "../../../../tower-http-idempotency/tests/support/servers.rs"]
+mod test_servers;
 mod upstream;
 mod usage;
 

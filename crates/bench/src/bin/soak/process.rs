@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    net::{Ipv4Addr, TcpListener},
+    net::Ipv4Addr,
     path::Path,
     process::{Child, Command, Stdio},
     time::Duration,
@@ -16,14 +16,6 @@ use tower::BoxError;
 
 const POLL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(30);
-
-/// Below the ephemeral range, so that no other socket is given one while its server restarts.
-pub(crate) fn free_ports<const N: usize>() -> Result<[u16; N], BoxError> {
-    let candidates = rand::random_range(30_000..32_000)..32_768;
-    let free = candidates.filter(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok());
-    let ports: Vec<_> = free.take(N).collect();
-    ports.try_into().map_err(|_| "no free ports".into())
-}
 
 pub(crate) struct Process {
     child: Child,

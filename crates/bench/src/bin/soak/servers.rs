@@ -9,7 +9,7 @@ use std::{
 use tokio::time::{Instant, sleep, sleep_until};
 use tower::BoxError;
 
-use crate::process::{Process, free_ports};
+use crate::{process::Process, test_servers::free_port};
 
 const BETWEEN_DISTURBANCES: Duration = Duration::from_secs(5);
 const DOWNTIME: Duration = Duration::from_millis(200);
@@ -45,7 +45,7 @@ pub(crate) struct Servers {
 
 impl Servers {
     pub(crate) async fn start(folder: &Path) -> Result<Self, BoxError> {
-        let [direct, nginx1, nginx2, haproxy1, haproxy2] = free_ports()?;
+        let [direct, nginx1, nginx2, haproxy1, haproxy2] = [(); 5].map(|()| free_port());
         let configure = |name, template: &str, http1: u16, http2: u16| {
             let text = template
                 .replace("@UPSTREAM@", &direct.to_string())

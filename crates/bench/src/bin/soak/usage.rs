@@ -45,7 +45,8 @@ pub(crate) async fn watch(time: Duration, load: &Load) -> Result<Vec<Sample>, Bo
         while due < end {
             due += BETWEEN_SAMPLES;
             sleep_until(start + due).await;
-            samples.push([resident_kib()?, heap_kib(), descriptors()?]);
+            let resident = bench::status::kib("VmRSS")?;
+            samples.push([resident.into(), heap_kib(), descriptors()?]);
         }
         let counts = [load.total(|all| all.calls), load.total(|all| all.retries)];
         let cells = counts.into_iter().chain(floor(&samples[first..]));
@@ -99,10 +100,4 @@ fn heap_kib() -> u64 {
         .bytes_allocated
         .saturating_sub(stats.bytes_deallocated) as u64
         >> 10
-}
-
-fn resident_kib() -> Result<u64, BoxError> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let (_, rest) = status.split_once("VmRSS:").ok_or("no VmRSS in /proc")?;
-    Ok(rest.split_whitespace().next().unwrap_or_default().parse()?)
 }
