@@ -68,16 +68,16 @@ pub(crate) fn error(error: &(dyn Error + 'static)) -> (Cause, Finding) {
 /// read a GOAWAY in between, hyper fails the request with it, whatever its last stream ID, and the
 /// head still goes out. The body never does. No part of the error tells this from a refusal.
 pub(crate) fn is_go_away(error: &(dyn Error + 'static)) -> bool {
-    chain(error)
-        .filter_map(|link| link.downcast_ref::<h2::Error>())
-        .any(|h2| h2.is_go_away() && h2.is_remote())
+    h2_errors(error).any(|h2| h2.is_go_away() && h2.is_remote())
 }
 
 /// Whether `error` is the peer's `REFUSED_STREAM`, which not every peer means as HTTP/2 says.
 pub(crate) fn is_refused_stream(error: &(dyn Error + 'static)) -> bool {
-    chain(error)
-        .filter_map(|link| link.downcast_ref::<h2::Error>())
-        .any(|h2| h2.is_reset() && h2.reason() == Some(h2::Reason::REFUSED_STREAM))
+    h2_errors(error).any(|h2| h2.is_reset() && h2.reason() == Some(h2::Reason::REFUSED_STREAM))
+}
+
+fn h2_errors(error: Link<'_>) -> impl Iterator<Item = &h2::Error> {
+    chain(error).filter_map(|link| link.downcast_ref())
 }
 
 /// `error` and its sources, with those that `source` skips.
