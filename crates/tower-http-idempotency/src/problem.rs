@@ -5,6 +5,8 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 
 use crate::body::{Body, Content};
 
+/// Names the problem. Only the layer's own answers have it.
+pub(crate) const PROBLEM: HeaderName = HeaderName::from_static("idempotency-problem");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +89,7 @@ impl Problem {
         let headers = response.headers_mut();
         let mut set = |name, value| headers.insert(name, HeaderValue::from_static(value));
         set(CONTENT_TYPE, "application/problem+json");
+        set(PROBLEM, name);
         match self {
             Self::InProgress | Self::StoreUnavailable | Self::StoreFull | Self::ShuttingDown => {
                 set(RETRY_AFTER, "1")
@@ -100,4 +103,11 @@ impl Problem {
         };
         response
     }
+}
+
+/// Removes the header from a response that the layer did not make. A handler may have copied it
+/// from its own upstream, and a client would then believe that the handler had not run.
+pub(crate) fn strip<B>(mut response: Response<B>) -> Response<B> {
+    response.headers_mut().remove(PROBLEM);
+    response
 }

@@ -18,7 +18,7 @@ use tracing::{Instrument, debug, error, warn};
 use crate::body::{self, Body, Content};
 use crate::layer::IdempotencyLayer;
 use crate::outcome;
-use crate::problem::Problem;
+use crate::problem::{self, Problem};
 use crate::rules::{self, Exit, NoEffect, Verdict};
 use crate::store::{Claim, Store, StoreError};
 use crate::time::within;
@@ -42,7 +42,7 @@ impl NotRun {
         match self {
             Self::Replay(response) => {
                 debug!("replaying a stored response");
-                response.map(Body::complete)
+                problem::strip(response).map(Body::complete)
             }
             Self::Refuse(problem) => problem.into_response(),
         }
@@ -157,7 +157,7 @@ impl<St: Store> Run<St> {
         B: http_body::Body<Data = Bytes>,
     {
         let run = async {
-            match handler.await {
+            match handler.await.map(problem::strip) {
                 Ok(response) if response.extensions().get::<NoEffect>().is_some() => {
                     (Ok(response.map(Body::untouched)), self.exit(false))
                 }

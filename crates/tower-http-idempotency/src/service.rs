@@ -13,7 +13,7 @@ use tower::Service;
 
 use crate::body::{self, Body, Cut};
 use crate::layer::IdempotencyLayer;
-use crate::problem::Problem;
+use crate::problem::{self, Problem};
 use crate::run::{Answer, Run};
 use crate::store::{Claim, Digest, Store};
 use crate::{digest, rules};
@@ -174,7 +174,7 @@ where
         match self.project().state.project() {
             StateProj::Passed { future } => future
                 .poll(cx)
-                .map_ok(|response| response.map(Body::untouched)),
+                .map_ok(|response| problem::strip(response).map(Body::untouched)),
             StateProj::Keyed { future } => future.as_mut().poll(cx),
         }
     }

@@ -170,3 +170,14 @@ async fn keys_last_for_the_retention_time() {
         app.post("k").await.assert_fresh("run 100");
     }
 }
+
+#[tokio::test]
+async fn a_problem_that_a_handler_forwards_loses_its_header() {
+    let app = App::new(layer(), async |_, _| {
+        let forwarded = [("idempotency-problem", "store-unavailable")];
+        (StatusCode::SERVICE_UNAVAILABLE, forwarded)
+    });
+    for request in [post("k"), post("k"), request("GET", "/", "k", "")] {
+        assert_eq!(app.send(request).await.header("idempotency-problem"), None);
+    }
+}

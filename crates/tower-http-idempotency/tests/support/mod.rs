@@ -140,6 +140,7 @@ impl Reply {
         let json: serde_json::Value = serde_json::from_slice(&self.body).expect("a problem");
         assert_eq!(json["type"], format!("urn:tower-http-idempotency:{name}"));
         assert_eq!((self.status, &json["status"]), (status, &status.into()));
+        assert_eq!(self.header("idempotency-problem"), Some(name));
         assert!(json["title"].is_string() && json["detail"].is_string());
         assert_eq!(
             self.header("content-type"),
