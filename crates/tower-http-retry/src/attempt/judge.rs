@@ -32,10 +32,7 @@ impl<S, B, R> Call<S, B, R> {
 
     #[inline]
     pub(super) fn looks_good<T>(&self, response: &Response<T>) -> bool {
-        match self.outcome(response) {
-            Outcome::Status(status) => status.as_u16() < 400,
-            outcome => outcome == Outcome::Grpc(0),
-        }
+        classify::is_success(response.status(), response.headers(), self.is_grpc)
     }
 
     pub(super) fn reply<'a>(&self, response: &'a Response<Held<R>>, now: Instant) -> Reply<'a> {
@@ -43,6 +40,11 @@ impl<S, B, R> Call<S, B, R> {
             status: response.status(),
             headers: response.headers(),
             body: response.body().read(),
+            has_key: decide::key(&self.head, &self.lane.settings).is_some(),
+            after_perhaps_processed: self
+                .history
+                .as_ref()
+                .is_some_and(|past| past.may_have_applied),
             deduplicated: decide::key_retention(&self.head, &self.lane.settings).is_some(),
             grpc: self.is_grpc,
             patience: self.end().left(now),
@@ -202,6 +204,6 @@ fn signal(finding: Finding, timeout: Option<Duration>) -> Signal<'static> {
         Class::Transient => Signal::Failure { timeout },
         Class::RateLimited => Signal::RateLimited { hint: finding.hint },
         Class::OutOfQuota => Signal::OutOfQuota { hint: finding.hint },
-        Class::Success | Class::InProgress | Class::Permanent => Signal::Neutral,
+        Class::Success | Class::InProgress | Class::KeyReused | Class::Permanent => Signal::Neutral,
     }
 }

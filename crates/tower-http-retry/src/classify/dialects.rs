@@ -5,16 +5,25 @@
 use std::time::Duration;
 
 use self::{
-    Meaning::{Fault, Hopeless, OutOfQuota, RateLimit, RefillingQuota},
-    Sign::{Code, Exhausted, Header, Hint, Phrase, QuotaId},
+    Meaning::{
+        Fault, Hopeless, InProgress, KeyReused, NotRun, OutOfQuota, PartlyApplied, RateLimit,
+        RefillingQuota, Unconfirmed,
+    },
+    Sign::{Code, Exhausted, Header, Hint, Member, Phrase, Problem, QuotaId},
 };
 
 /// Headers that give the wait in milliseconds.
 pub(super) const MILLISECOND_HINTS: &[&str] =
     &["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
 
-/// Headers whose `true` or `false` outranks the status.
+/// Headers whose `true` or `false` says whether a retry is worth it, whatever the status.
 pub(super) const SHOULD_RETRY: &[&str] = &["x-should-retry", "stripe-should-retry"];
+
+/// Those of [`SHOULD_RETRY`] whose `true` also promises that a key is deduplicated.
+pub(super) const SHOULD_RETRY_WITH_KEY: &[&str] = &["stripe-should-retry"];
+
+/// The header in which tower-http-idempotency names each answer of its own.
+pub(super) const PROBLEM: &str = "idempotency-problem";
 
 /// Headers whose `true` marks the stored answer to an earlier request with the same key.
 pub(super) const REPLAYED: &[&str] = &["idempotent-replayed"];
@@ -89,12 +98,22 @@ pub(super) enum Sign {
     Phrase(&'static [&'static str]),
     /// A violated Google quota whose ID contains one of these.
     QuotaId(&'static [&'static str]),
+    /// A JSON member of this name, even in a body that is cut short.
+    Member(&'static str),
     /// This header, whatever its value.
     Header(&'static str),
+    /// This name in the [`PROBLEM`] header.
+    Problem(&'static str),
     /// A header that states a wait.
     Hint,
     /// Rate-limit fields that say that nothing remains.
     Exhausted,
+}
+
+impl Sign {
+    pub(super) fn is_in_body(&self) -> bool {
+        matches!(self, Code(_) | Phrase(_) | QuotaId(_) | Member(_))
+    }
 }
 
 /// What a response means, where its status alone would mislead.
@@ -109,6 +128,16 @@ pub(super) enum Meaning {
     Hopeless,
     /// A fault that may pass, and may have had an effect.
     Fault,
+    /// A fault that may pass, and came before any work.
+    NotRun,
+    /// The server deduplicates, and does not know whether this request took effect.
+    Unconfirmed,
+    /// The server deduplicates, and an earlier request with this key is still running.
+    InProgress,
+    /// The key was first used for another request.
+    KeyReused,
+    /// The status means what it always does, but came after some of the work.
+    PartlyApplied,
 }
 
 /// A response with one of the `statuses` and all of the `signs` has the `meaning`.
@@ -143,7 +172,9 @@ const BILLING_CODES: &[&str] = &[
     "organization_spend_limit_exceeded",
     "project_spend_limit_exceeded",
     "organization_usage_limit_exceeded",
+    "billing_hard_limit_reached",
     // Anthropic.
+    "billing_error",
     "enforced_spend_limit_reached",
 ];
 
@@ -164,11 +195,48 @@ const AWS_THROTTLING_CODES: &[&str] = &[
     "TransactionInProgressException",
 ];
 
-/// The first rule that matches counts, so those that stop a call come first.
+const KEY_REUSED_CODES: &[&str] = &[
+    // Stripe.
+    "idempotency_error",
+    // Square.
+    "IDEMPOTENCY_KEY_REUSED",
+    // AWS.
+    "IdempotentParameterMismatch",
+    "IdempotentParameterMismatchException",
+];
+
+/// The first rule that matches counts. So those that show an effect come first, and then those that
+/// stop a call.
 ///
-/// No rule lists 500, 502 or 504: a server may pass on another's refusal after work of its own.
+/// No rule clears a 500, 502 or 504: a server may pass on another's refusal after work of its own.
 pub(super) const RULES: &[Rule] = &[
+    // tower-http-idempotency.
+    rule(&[409], &[Problem("in-progress")], InProgress),
+    rule(&[422], &[Problem("key-reused")], KeyReused),
+    rule(&[500], &[Problem("commit-unconfirmed")], Unconfirmed),
+    rule(&[408, 503], &[Header(PROBLEM)], NotRun),
+    // Stripe gives a key that is in use the same type as one that is reused.
+    rule(&[409], &[Code(&["idempotency_key_in_use"])], InProgress),
+    rule(
+        &[409],
+        &[Code(&["idempotency_error"]), Phrase(&["in-progress"])],
+        InProgress,
+    ),
+    rule(&[400, 409], &[Code(KEY_REUSED_CODES)], KeyReused),
+    // Elasticsearch and OpenSearch end a reindex, or an update or delete by query, with the status
+    // of the batch that failed. The batches before it stay written.
+    rule(
+        &[400, 403, 409, 413, 429],
+        &[Member("batches"), Member("failures")],
+        PartlyApplied,
+    ),
     rule(&[400, 402, 403, 429], &[Code(BILLING_CODES)], OutOfQuota),
+    // Anthropic.
+    rule(
+        &[400],
+        &[Phrase(&["credit balance is too low"])],
+        OutOfQuota,
+    ),
     // OpenAI: this one request is larger than the whole limit.
     rule(
         &[413, 429],
@@ -213,6 +281,7 @@ pub(super) const RULES: &[Rule] = &[
     rule(&[403, 429], &[Phrase(&["secondary rate limit"])], RateLimit).waiting(60),
     // Envoy shed the request, but one of its own earlier tries may have reached the origin.
     rule(&[503], &[Header("x-envoy-overloaded")], Fault).waiting(4),
+    // Envoy's throttling code: its rate limit filter runs before any try, and its status can be set.
     rule(&[403, 503], &[Header("x-envoy-ratelimited")], RateLimit),
     rule(&[403, 413], &[Hint], RateLimit),
     rule(&[403], &[Exhausted], RateLimit),

@@ -149,3 +149,11 @@ fn xml_code(body: &str) -> Option<&str> {
     let (_, rest) = body.strip_prefix('<')?.split_once("<Code>")?;
     Some(rest.split_once("</Code>")?.0)
 }
+
+/// Whether `body` has a JSON member of this name. It is not parsed, since it may be cut short.
+pub(super) fn has_member(body: &[u8], name: &str) -> bool {
+    String::from_utf8_lossy(body)
+        .split(&format!("\"{name}\""))
+        .skip(1)
+        .any(|rest| rest.trim_start().starts_with(':'))
+}

@@ -27,9 +27,9 @@ pub(crate) fn grpc_status(headers: &HeaderMap) -> Option<u8> {
     items(headers, STATUS).next()?.parse().ok()
 }
 
-/// Whether this is a gRPC call whose head has a status other than OK, even an unreadable one.
-pub(super) fn failed(reply: &Reply<'_>) -> bool {
-    reply.grpc && reply.headers.contains_key(STATUS) && grpc_status(reply.headers) != Some(OK)
+/// Whether the head of a gRPC call has a status other than OK, even an unreadable one.
+pub(super) fn failed(headers: &HeaderMap) -> bool {
+    headers.contains_key(STATUS) && grpc_status(headers) != Some(OK)
 }
 
 /// Classifies a call that [`failed`]. `stated` is the wait that its HTTP headers give.

@@ -20,7 +20,7 @@ pub(crate) use self::{
     error::{Cause, chain, error, is_go_away, is_refused_stream},
     grpc::grpc_status,
     hint::exhausted_for,
-    response::{is_stream, response, wants_body},
+    response::{is_stream, is_success, response, wants_body},
 };
 
 /// What the outcome of one attempt shows.
@@ -31,8 +31,10 @@ pub(crate) struct Finding {
     pub(crate) processed: bool,
     /// The server's wait, from receipt of the head. `Duration::MAX` is one too long to hold.
     pub(crate) hint: Option<Duration>,
-    /// The server said that the request should be retried, which is grounds for a repeat.
+    /// The server showed that it deduplicates the request's key, which is grounds for a repeat.
     pub(crate) invited: bool,
+    /// The response is the stored answer to an earlier request with the same key.
+    pub(crate) replayed: bool,
 }
 
 impl Finding {
@@ -43,6 +45,7 @@ impl Finding {
             processed: false,
             hint: None,
             invited: false,
+            replayed: false,
         }
     }
 
@@ -65,6 +68,8 @@ pub(crate) enum Class {
     RateLimited,
     /// An earlier request with the same idempotency key is still running.
     InProgress,
+    /// The idempotency key was first used for another request, which may have had an effect.
+    KeyReused,
     /// A daily, monthly or billing quota is used up.
     OutOfQuota,
     Permanent,
@@ -77,8 +82,12 @@ pub(crate) struct Reply<'a> {
     pub(crate) headers: &'a HeaderMap,
     /// What was read of the body: nothing, all of it, or its start.
     pub(crate) body: &'a [u8],
+    /// The request had an idempotency key.
+    pub(crate) has_key: bool,
     /// A key went to an upstream that is declared to deduplicate.
     pub(crate) deduplicated: bool,
+    /// An earlier attempt of this call may have been processed.
+    pub(crate) after_perhaps_processed: bool,
     /// The request was gRPC.
     pub(crate) grpc: bool,
     /// The time left for the call.

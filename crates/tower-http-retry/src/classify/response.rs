@@ -1,11 +1,13 @@
 //! Classifies a response: by its status, then by the dialects, then by the server's own word.
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 
 use super::{
     Class, Finding, Reply,
-    dialects::{Meaning, REPLAYED, RULES, Rule, SHOULD_RETRY, Sign},
-    document::Document,
+    dialects::{
+        Meaning, PROBLEM, REPLAYED, RULES, Rule, SHOULD_RETRY, SHOULD_RETRY_WITH_KEY, Sign,
+    },
+    document::{self, Document},
     grpc,
     hint::{self, Limits},
     items,
@@ -27,22 +29,31 @@ pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
     })
 }
 
+/// Whether a response is a success, which [`response`] would say at more cost.
+#[inline]
+pub(crate) fn is_success(status: StatusCode, headers: &HeaderMap, is_grpc: bool) -> bool {
+    status.as_u16() < 400 && !(is_grpc && grpc::failed(headers))
+}
+
 /// Whether to read the start of the body before [`response`]: the attempt may be retried, or its
 /// body may change the verdict.
 pub(crate) fn wants_body(reply: &Reply<'_>) -> bool {
-    if is_stream(reply.headers) || grpc::failed(reply) {
+    if is_stream(reply.headers) || reply.grpc && grpc::failed(reply.headers) {
         return false;
     }
-    rules_for(reply).next().is_some()
-        || !matches!(response(reply).class, Class::Success | Class::Permanent)
+    rules_for(reply).any(|rule| rule.signs.iter().any(Sign::is_in_body))
+        || !matches!(
+            response(reply).class,
+            Class::Success | Class::Permanent | Class::KeyReused
+        )
 }
 
 /// Says what a response shows about its attempt.
 pub(crate) fn response(reply: &Reply<'_>) -> Finding {
-    let finding = if grpc::failed(reply) {
+    let finding = if is_success(reply.status, reply.headers, reply.grpc) {
+        Finding::perhaps_processed(Class::Success)
+    } else if reply.grpc && grpc::failed(reply.headers) {
         grpc::failure(reply.headers, hint::stated(reply.headers, reply.clock))
-    } else if reply.status.as_u16() < 400 {
-        return Finding::perhaps_processed(Class::Success);
     } else {
         failure(reply)
     };
@@ -58,7 +69,9 @@ fn failure(reply: &Reply<'_>) -> Finding {
         Sign::Code(codes) => codes.iter().any(|code| document.has_code(code)),
         Sign::Phrase(phrases) => phrases.iter().any(|phrase| document.has_phrase(phrase)),
         Sign::QuotaId(parts) => parts.iter().any(|part| document.has_quota_id(part)),
+        Sign::Member(name) => document::has_member(reply.body, name),
         Sign::Header(name) => reply.headers.contains_key(*name),
+        Sign::Problem(name) => says(reply.headers, &[PROBLEM], name),
         Sign::Hint => in_headers.is_some(),
         Sign::Exhausted => limits.exhausted,
     };
@@ -76,6 +89,11 @@ fn failure(reply: &Reply<'_>) -> Finding {
     let stated = in_headers.max(document.wait);
     let hint = stated.or(implied).or(rule.and_then(|rule| rule.wait));
     let fits = hint.is_some_and(|wait| wait < reply.patience);
+    // A key that a layer beneath added may be another on the next attempt.
+    let deduplicated = |class| Finding {
+        invited: reply.has_key,
+        ..Finding::perhaps_processed(class)
+    };
 
     let finding = match rule.map(|rule| rule.meaning) {
         Some(Meaning::RateLimit) => Finding::unprocessed(Class::RateLimited),
@@ -85,6 +103,11 @@ fn failure(reply: &Reply<'_>) -> Finding {
         }
         Some(Meaning::Hopeless) => Finding::unprocessed(Class::Permanent),
         Some(Meaning::Fault) => Finding::perhaps_processed(Class::Transient),
+        Some(Meaning::NotRun) => Finding::unprocessed(Class::Transient),
+        Some(Meaning::Unconfirmed) => deduplicated(Class::Transient),
+        Some(Meaning::InProgress) => deduplicated(Class::InProgress),
+        Some(Meaning::KeyReused) => Finding::perhaps_processed(Class::KeyReused),
+        Some(Meaning::PartlyApplied) => Finding::perhaps_processed(by_status(reply, false).class),
         None => by_status(reply, in_headers.is_some()),
     };
     Finding { hint, ..finding }
@@ -97,46 +120,57 @@ fn rules_for(reply: &Reply<'_>) -> impl Iterator<Item = &'static Rule> {
         .filter(move |rule| rule.statuses.contains(&status))
 }
 
+/// Only a rejection shows that a request was not processed. A wait says when to come back, and no
+/// more: Varnish sends 503 with `Retry-After` when its backend dies in mid-request.
 fn by_status(reply: &Reply<'_>, states_wait: bool) -> Finding {
+    // Any other 409 is the handler's own, and would be the same on each attempt.
+    let is_running = reply.deduplicated
+        && (states_wait || reply.after_perhaps_processed)
+        && !says(reply.headers, SHOULD_RETRY, "false");
     match reply.status.as_u16() {
         429 => Finding::unprocessed(Class::RateLimited),
-        409 if reply.deduplicated => Finding::perhaps_processed(Class::InProgress),
-        // A proxy also sends a bare 503 when it loses the origin in mid-request.
-        503 if states_wait => Finding::unprocessed(Class::Transient),
+        409 if is_running => Finding::perhaps_processed(Class::InProgress),
         421 | 425 | 529 => Finding::unprocessed(Class::Transient),
         408 | 500 | 502..=504 | 520..=524 => Finding::perhaps_processed(Class::Transient),
-        400..=499 | 501 | 505 => Finding::unprocessed(Class::Permanent),
+        // 499 is no rejection: it reports work that was cancelled.
+        400..499 => Finding::unprocessed(Class::Permanent),
         _ => Finding::perhaps_processed(Class::Permanent),
     }
 }
 
 /// Applies what the server says outright about a retry. "No" outranks "yes".
 fn with_servers_word(mut finding: Finding, reply: &Reply<'_>) -> Finding {
-    let says = |names: &[&str], word: &str| {
-        names
-            .iter()
-            .flat_map(|name| items(reply.headers, name))
-            .any(|text| text.eq_ignore_ascii_case(word))
-    };
-    let replayed = says(REPLAYED, "true");
-    let declined = says(SHOULD_RETRY, "false");
+    finding.replayed = says(reply.headers, REPLAYED, "true");
+    let declined = says(reply.headers, SHOULD_RETRY, "false");
 
     // An idempotency layer stores even these refusals, since the handler may have had an effect
     // before it sent one, and marks them so.
     let may_be_stored = finding.class == Class::RateLimited && reply.grpc
-        || matches!(reply.status.as_u16(), 429 | 500..);
-    finding.processed |= replayed || declined && may_be_stored;
+        || matches!(reply.status.as_u16(), 408 | 429 | 500..);
+    finding.processed |= finding.replayed || declined && may_be_stored;
 
-    if finding.class == Class::OutOfQuota {
+    if matches!(
+        finding.class,
+        Class::Success | Class::OutOfQuota | Class::KeyReused
+    ) {
         return finding;
     }
-    if replayed || declined || grpc::forbids_retry(reply) {
+    if finding.replayed || declined || grpc::forbids_retry(reply) {
         finding.class = Class::Permanent;
-    } else if says(SHOULD_RETRY, "true") {
-        finding.invited = true;
+        finding.invited = false;
+    } else if says(reply.headers, SHOULD_RETRY, "true") {
+        finding.invited |= reply.has_key && says(reply.headers, SHOULD_RETRY_WITH_KEY, "true");
         if finding.class == Class::Permanent {
             finding.class = Class::Transient;
         }
     }
     finding
+}
+
+/// Whether one of the `names` headers holds `word`.
+fn says(headers: &HeaderMap, names: &[&str], word: &str) -> bool {
+    names
+        .iter()
+        .flat_map(|name| items(headers, name))
+        .any(|text| text.eq_ignore_ascii_case(word))
 }

@@ -17,6 +17,7 @@ pub(crate) fn failure(
     // what became of that. The exceptions may have been sent in the middle of the work.
     let is_settled = grounds == Grounds::Deduplicated
         && finding.processed
+        && finding.class != Class::KeyReused
         && matches!(last, Some(Outcome::Status(status))
             if status.is_client_error() && !matches!(status.as_u16(), 408 | 409 | 429));
     let is_unknown = may_have_applied && grounds != Grounds::Idempotent && !is_settled;

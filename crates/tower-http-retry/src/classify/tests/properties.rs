@@ -62,7 +62,7 @@ proptest! {
         exhausted_for(&head, clock);
         if !grpc {
             prop_assert_eq!(finding.class == Class::Success, status < 400);
-            prop_assert!(finding.processed || ![500, 502, 504].contains(&status));
+            prop_assert!(finding.processed || status < 500 || status == 529);
         }
         if !wants_body(&reply) {
             prop_assert_eq!(response(&Reply { body: b"", ..reply }).class, finding.class);

@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{classify, headers, ms, reply};
-use crate::classify::{Class, Finding, Reply, grpc_status, response, wants_body};
+use crate::classify::{Class, Finding, Reply, grpc_status, is_success, response, wants_body};
 
 const SUCCESS: Finding = Finding::perhaps_processed(Class::Success);
 const REFUSED: Finding = Finding::unprocessed(Class::Transient);
@@ -13,6 +13,7 @@ const QUOTA: Finding = Finding::unprocessed(Class::OutOfQuota);
 const REJECTED: Finding = Finding::unprocessed(Class::Permanent);
 const FAILED: Finding = Finding::perhaps_processed(Class::Permanent);
 const RUNNING: Finding = Finding::perhaps_processed(Class::InProgress);
+const REUSED: Finding = Finding::perhaps_processed(Class::KeyReused);
 
 const NO_CREDIT: &str = r#"{"error":{"type":"insufficient_quota"}}"#;
 
@@ -20,6 +21,13 @@ impl Finding {
     fn after(self, millis: u64) -> Self {
         Self {
             hint: ms(millis),
+            ..self
+        }
+    }
+
+    fn replayed(self) -> Self {
+        Self {
+            replayed: true,
             ..self
         }
     }
@@ -57,12 +65,15 @@ fn bare_statuses() {
         (&[429], LIMITED),
         (&[408, 500, 502, 503, 504, 520, 521, 522, 523, 524], FAULT),
         (
-            &[
-                400, 401, 402, 403, 404, 409, 412, 413, 416, 422, 499, 501, 505,
-            ],
+            &[400, 401, 402, 403, 404, 409, 412, 413, 416, 422],
             REJECTED,
         ),
-        (&[506, 507, 509, 511, 519, 525, 526, 530, 599, 999], FAILED),
+        (
+            &[
+                499, 501, 505, 506, 507, 509, 511, 519, 525, 526, 530, 599, 999,
+            ],
+            FAILED,
+        ),
     ] {
         for &status in statuses {
             check(&[(status, "", "", expected)]);
@@ -75,8 +86,8 @@ fn bare_statuses() {
 fn what_a_hint_changes() {
     let spent = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 9";
     check(&[
-        (503, "retry-after: 7", "", REFUSED.after(7000)),
-        (503, "x-amz-retry-after: 1500", "", REFUSED.after(1500)),
+        (503, "retry-after: 7", "", FAULT.after(7000)),
+        (503, "x-amz-retry-after: 1500", "", FAULT.after(1500)),
         (503, "retry-after: soon", "", FAULT),
         (503, spent, "", FAULT.after(9000)),
         (503, "", r#"{"retry_after":2}"#, FAULT.after(2000)),
@@ -136,6 +147,8 @@ fn openai_and_anthropic() {
         (429, "", &says("Try again in 2 weeks."), LIMITED),
         (529, "", r#"{"type":"error","error":{"type":"overloaded_error"}}"#, REFUSED),
         (429, "", r#"{"error":{"type":"rate_limit_error","details":{"error_code":"enforced_spend_limit_reached"}}}"#, QUOTA),
+        (402, "", r#"{"type":"error","error":{"type":"billing_error"}}"#, QUOTA),
+        (400, "", r#"{"error":{"message":"Your credit balance is too low to access the API."}}"#, QUOTA),
         (400, "", r#"{"error":{"type":"invalid_request_error"}}"#, REJECTED),
     ]);
 }
@@ -212,9 +225,9 @@ fn other_vendors_and_proxies() {
 #[rustfmt::skip]
 fn the_servers_word() {
     check(&[
-        (400, "x-should-retry: true", "", REFUSED.invited()),
-        (507, "stripe-should-retry:  TRUE ", "", FAULT.invited()),
-        (429, "x-should-retry: true\nretry-after: 9", "", LIMITED.after(9000).invited()),
+        (400, "x-should-retry: true", "", REFUSED),
+        (507, "stripe-should-retry:  TRUE ", "", FAULT),
+        (429, "x-should-retry: true\nretry-after: 9", "", LIMITED.after(9000)),
         (429, "x-should-retry: true", NO_CREDIT, QUOTA),
         (429, "x-should-retry: false", NO_CREDIT, Finding { processed: true, ..QUOTA }),
         (500, "stripe-should-retry: false", "", FAILED),
@@ -224,29 +237,87 @@ fn the_servers_word() {
         (403, "x-should-retry: false\nretry-after: 2", "", REJECTED.after(2000)),
         (500, "x-should-retry: true, false", "", FAILED),
         (500, "x-should-retry: maybe", "", FAULT),
-        (400, "idempotent-replayed: true", "", FAILED),
-        (429, "idempotent-replayed: true\nx-should-retry: true", "", FAILED),
+        (201, "idempotent-replayed: true", "", SUCCESS.replayed()),
+        (400, "idempotent-replayed: true", "", FAILED.replayed()),
+        (429, "idempotent-replayed: true\nx-should-retry: true", "", FAILED.replayed()),
         (429, "idempotent-replayed: false", "", LIMITED),
     ]);
 }
 
 #[test]
+#[rustfmt::skip]
+fn what_shows_that_a_key_is_deduplicated() {
+    let in_use = r#"{"error":{"type":"idempotency_error","code":"idempotency_key_in_use"}}"#;
+    let running = r#"{"error":{"type":"idempotency_error","message":"Another in-progress request"}}"#;
+    for (status, lines, body, without_key, is_grounds) in [
+        (500, "x-should-retry: true", "", FAULT, false),
+        (500, "stripe-should-retry: true", "", FAULT, true),
+        (500, "stripe-should-retry: true\nx-should-retry: false", "", FAILED, false),
+        (500, "idempotency-problem: commit-unconfirmed", "", FAULT, true),
+        (500, "idempotency-problem: outcome-unknown\nx-should-retry: false", "", FAILED, false),
+        (409, "idempotency-problem: In-Progress\nretry-after: 1", "", RUNNING.after(1000), true),
+        (409, "idempotency-problem: in-progress\nx-should-retry: false", "", FAILED, false),
+        (409, "", in_use, RUNNING, true),
+        (409, "", running, RUNNING, true),
+        (409, "retry-after: 1", "", REJECTED.after(1000), false),
+    ] {
+        check(&[(status, lines, body, without_key)]);
+        let head = headers(lines);
+        let keyed = Reply { has_key: true, ..reply(status, &head, body) };
+        assert_eq!(response(&keyed), Finding { invited: is_grounds, ..without_key }, "{lines} {body}");
+    }
+}
+
+#[test]
+#[rustfmt::skip]
+fn an_idempotency_layers_own_answers() {
+    check(&[
+        (503, "idempotency-problem: store-unavailable\nretry-after: 1", "", REFUSED.after(1000)),
+        (408, "idempotency-problem: body-timeout", "", REFUSED),
+        (400, "idempotency-problem: key-missing", "", REJECTED),
+        // A handler passed this on from another server, and its own layer stored it.
+        (503, "idempotency-problem: store-full\nx-should-retry: false", "", FAILED),
+        (422, "idempotency-problem: key-reused", "", REUSED),
+        (400, "stripe-should-retry: false", r#"{"error":{"type":"idempotency_error"}}"#, REUSED),
+        (400, "", r#"{"errors":[{"code":"IDEMPOTENCY_KEY_REUSED"}]}"#, REUSED),
+        (400, "", "<Error><Code>IdempotentParameterMismatch</Code></Error>", REUSED),
+    ]);
+}
+
+#[test]
 fn a_conflict_on_a_deduplicated_key() {
-    for (status, lines, expected) in [
-        (409, "", RUNNING),
-        (409, "retry-after: 1", RUNNING.after(1000)),
-        (409, "stripe-should-retry: true", RUNNING.invited()),
-        (409, "x-should-retry: false", FAILED),
-        (409, "idempotent-replayed: true", FAILED),
-        (422, "", REJECTED),
+    for (lines, after_perhaps_processed, expected) in [
+        ("", false, REJECTED),
+        ("", true, RUNNING),
+        ("retry-after: 1", false, RUNNING.after(1000)),
+        ("stripe-should-retry: true", true, RUNNING.invited()),
+        ("x-should-retry: false", true, REJECTED),
+        ("idempotent-replayed: true", true, FAILED.replayed()),
     ] {
         let head = headers(lines);
         let keyed = Reply {
+            has_key: true,
             deduplicated: true,
-            ..reply(status, &head, "")
+            after_perhaps_processed,
+            ..reply(409, &head, "")
         };
-        assert_eq!(response(&keyed), expected, "{status} {lines}");
+        assert_eq!(response(&keyed), expected, "{lines}");
     }
+}
+
+#[test]
+#[rustfmt::skip]
+fn elasticsearch_fails_after_some_writes() {
+    let whole = r#"{"took":9,"updated":1000,"batches" : 2,"failures":[{"status":429}]}"#;
+    let long = format!(r#"{{"batches":2,"failures":[{}"#, r#"{"status":429},"#.repeat(9000));
+    let throttled = Finding::perhaps_processed(Class::RateLimited);
+    check(&[
+        (429, "", whole, throttled),
+        (429, "", &long, throttled),
+        (409, "", whole, FAILED),
+        (429, "", r#"{"error":{"type":"es_rejected_execution_exception"}}"#, LIMITED),
+        (429, "", r#"{"limits":["batches","failures"]}"#, LIMITED),
+    ]);
 }
 
 #[test]
@@ -326,6 +397,8 @@ fn grpc_codes() {
             assert_eq!(grpc(200, &lines), (expected, false), "{code}");
             assert_eq!(grpc_status(&headers(&lines)), code.parse().ok());
             assert_eq!(classify(200, &lines, ""), SUCCESS);
+            let is_ok = is_success(http::StatusCode::OK, &headers(&lines), true);
+            assert_eq!(is_ok, code == "0");
         }
     }
     assert_eq!(grpc(200, ""), (SUCCESS, false));
