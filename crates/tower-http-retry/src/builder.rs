@@ -123,10 +123,11 @@ impl RetryBuilder {
 
     /// How soon an HTTP/2 `REFUSED_STREAM` must come to show that the request was not processed.
     ///
-    /// HTTP/2 guarantees that it was not, but HAProxy also sends one when its backend dies in
-    /// mid-request. **Set `Duration::ZERO` if you speak HTTP/2 to HAProxy.**
+    /// HTTP/2 guarantees that it was not. But HAProxy also sends one when its backend dies in
+    /// mid-request, and a hyper server passes on one that its handler met. Set this only if you
+    /// know the peer. A true refusal takes one round trip.
     ///
-    /// Default: 1 s, since a true refusal takes one round trip.
+    /// Default: zero, so that it never shows this.
     pub fn trust_refused_stream(mut self, within: Duration) -> Self {
         self.settings.trust_refused_stream = within;
         self

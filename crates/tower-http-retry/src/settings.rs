@@ -53,7 +53,7 @@ impl Default for Settings {
                 inject: true,
             },
             declarations: Declarations::default(),
-            trust_refused_stream: Duration::from_secs(1),
+            trust_refused_stream: Duration::ZERO,
             buffer_response: None,
             max_queued: 1024,
             retry_budget: true,
