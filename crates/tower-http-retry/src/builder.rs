@@ -135,6 +135,9 @@ impl RetryBuilder {
 
     /// Whether POST and PATCH requests without a key get a random one.
     ///
+    /// One without a body gets a key only if its upstream is declared to deduplicate. Proxies
+    /// written in Go, such as Caddy and Traefik, repeat such a request if it has a key.
+    ///
     /// Default: `true`. An [`IdempotencyKey`](crate::IdempotencyKey) extension is sent either way.
     pub fn inject_key(mut self, inject: bool) -> Self {
         self.settings.key.inject = inject;

@@ -43,8 +43,11 @@ impl<S, B: ReplayBody, R> Call<S, B, R> {
     ) -> Box<Self> {
         let is_grpc = grpc::is_grpc(head);
         let limits = Limits::new(&lane.settings, head, is_grpc, now);
-        lane.settings.key.apply(head);
         let upload = Upload::new(body, &head.extensions, &lane.held_bytes);
+        let settings = &lane.settings;
+        settings
+            .key
+            .apply(head, upload.is_empty(), &settings.declarations);
         // Allocating first lets the call be built in its box, and not copied there.
         let mut call = Box::write(
             Box::new_uninit(),

@@ -77,13 +77,7 @@ pub(crate) fn key<'a>(head: &'a Snapshot, settings: &Settings) -> Option<&'a [u8
 
 /// How long the upstream keeps this request's key, if it has one and the upstream is declared.
 pub(crate) fn key_retention(head: &Snapshot, settings: &Settings) -> Option<Duration> {
-    let declared = &settings.declarations;
-    let own = declared
-        .origins
-        .iter()
-        .rfind(|(origin, _)| origin.matches(head.uri()));
-    let retention = own.map(|(_, retention)| *retention);
-    let retention = retention.or(declared.everywhere.then_some(declared.retention))?;
+    let retention = settings.declarations.retention(head.uri())?;
     key(head, settings).map(|_| retention)
 }
 
@@ -93,6 +87,15 @@ pub(crate) struct Declarations {
     pub(crate) everywhere: bool,
     pub(crate) retention: Duration,
     pub(crate) origins: Vec<(Origin, Duration)>,
+}
+
+impl Declarations {
+    /// How long the upstream of `uri` keeps a key, if it is declared.
+    pub(crate) fn retention(&self, uri: &Uri) -> Option<Duration> {
+        let own = self.origins.iter().rfind(|(origin, _)| origin.matches(uri));
+        let retention = own.map(|(_, retention)| *retention);
+        retention.or(self.everywhere.then_some(self.retention))
+    }
 }
 
 impl Default for Declarations {

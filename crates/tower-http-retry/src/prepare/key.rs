@@ -1,8 +1,14 @@
 use std::fmt;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, header::Entry, request::Parts};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method,
+    header::{CONTENT_LENGTH, Entry},
+    request::Parts,
+};
 use sha2::{Digest, Sha256};
 use uuid::{Builder, Uuid, fmt::Hyphenated};
+
+use crate::decide::Declarations;
 
 /// A request extension: the idempotency key to send, in place of a fresh random one.
 ///
@@ -77,11 +83,19 @@ pub(crate) struct KeySettings {
 
 impl KeySettings {
     /// Gives the request its key, unless it has one or needs none.
+    ///
+    /// Go's HTTP client, and so Caddy and Traefik, repeats a request that has a key and no body
+    /// when a reused connection dies. So we add no key to one, unless that repeat is harmless.
     #[inline]
-    pub(crate) fn apply(&self, head: &mut Parts) {
+    pub(crate) fn apply(&self, head: &mut Parts, is_empty: bool, declared: &Declarations) {
         let chosen = head.extensions.get::<IdempotencyKey>();
         let is_write = head.method == Method::POST || head.method == Method::PATCH;
-        if chosen.is_none() && !(self.inject && is_write) {
+        let is_safe = || {
+            let length = head.headers.get(CONTENT_LENGTH);
+            let has_body = !is_empty && length.is_none_or(|length| length != "0");
+            has_body || declared.retention(&head.uri).is_some()
+        };
+        if chosen.is_none() && !(self.inject && is_write && is_safe()) {
             return;
         }
         self.insert(&mut head.headers, chosen);
