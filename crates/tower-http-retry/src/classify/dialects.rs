@@ -1,10 +1,12 @@
-//! The ways in which servers say "wait" and "stop". `docs/dialects.md` lists them for users.
+//! The ways in which servers say "wait" and "stop", and in which requests set a precondition.
+//! `docs/dialects.md` lists them for users.
 //!
 //! Header names and phrases are in lower case. Codes match in any case.
 
 use std::time::Duration;
 
 use self::{
+    Mark::{Field, FieldIs, Param, ParamIs, Segment, Unless},
     Meaning::{
         Fault, Hopeless, InProgress, KeyReused, NotRun, OutOfQuota, PartlyApplied, RateLimit,
         RefillingQuota, Unconfirmed,
@@ -285,4 +287,96 @@ pub(super) const RULES: &[Rule] = &[
     rule(&[403, 503], &[Header("x-envoy-ratelimited")], RateLimit),
     rule(&[403, 413], &[Hint], RateLimit),
     rule(&[403], &[Exhausted], RateLimit),
+];
+
+/// Something that a request may show. In a query, names match without their `-` and `_`.
+pub(super) enum Mark {
+    /// This header. A signed URL may have it in the query.
+    Field(&'static str),
+    /// The same, with this value.
+    FieldIs(&'static str, &'static str),
+    /// This query parameter.
+    Param(&'static str),
+    /// The same, with this value.
+    ParamIs(&'static str, &'static str),
+    /// This segment of the path.
+    Segment(&'static str),
+    /// The first mark without the second.
+    Unless(&'static Mark, &'static Mark),
+}
+
+/// What marks a PUT or DELETE as one with a precondition or a position, or as an append. Its
+/// repeat would take effect again, or fail because of its own first attempt.
+pub(super) const NOT_IDEMPOTENT: &[Mark] = &[
+    // HTTP, WebDAV and CalDAV.
+    Field("if-match"),
+    Field("if-none-match"),
+    Field("if-modified-since"),
+    Field("if-unmodified-since"),
+    Field("if"),
+    Field("if-schedule-tag-match"),
+    Field("content-range"),
+    Field("range"),
+    Field("x-update-range"),
+    // tus, and the IETF's resumable uploads.
+    Field("upload-offset"),
+    // Many APIs, among them Azure Data Lake, Alibaba OSS and CouchDB.
+    Param("append"),
+    Param("position"),
+    Param("offset"),
+    Param("etag"),
+    Param("rev"),
+    ParamIs("overwrite", "false"),
+    ParamIs("action", "append"),
+    ParamIs("action", "flush"),
+    // Azure Storage.
+    ParamIs("comp", "appendblock"),
+    ParamIs("comp", "snapshot"),
+    ParamIs("comp", "lease"),
+    Param("popreceipt"),
+    Field("x-ms-range"),
+    Field("x-ms-blob-condition-appendpos"),
+    Field("x-ms-blob-condition-maxsize"),
+    Field("x-ms-if-tags"),
+    Field("x-ms-if-sequence-number-eq"),
+    Field("x-ms-if-sequence-number-le"),
+    Field("x-ms-if-sequence-number-lt"),
+    Field("x-ms-rename-source"),
+    FieldIs("x-ms-sequence-number-action", "increment"),
+    // Google Cloud Storage.
+    Field("x-goog-if-generation-match"),
+    Field("x-goog-if-metageneration-match"),
+    Field("x-goog-upload-offset"),
+    Param("if-generation-match"),
+    Param("if-generation-not-match"),
+    Param("if-metageneration-match"),
+    Param("if-metageneration-not-match"),
+    // S3, Alibaba OSS and Tencent COS.
+    Field("x-amz-write-offset-bytes"),
+    Field("x-amz-if-match-initiated-time"),
+    Field("x-amz-if-match-last-modified-time"),
+    Field("x-amz-if-match-size"),
+    Field("x-amz-rename-source"),
+    FieldIs("x-oss-forbid-overwrite", "true"),
+    FieldIs("x-cos-forbid-overwrite", "true"),
+    // WebHDFS.
+    ParamIs("op", "append"),
+    ParamIs("op", "rename"),
+    ParamIs("op", "createsnapshot"),
+    Unless(&ParamIs("op", "create"), &ParamIs("overwrite", "true")),
+    // Elasticsearch and OpenSearch.
+    Param("if_seq_no"),
+    Param("if_primary_term"),
+    Param("version_type"),
+    ParamIs("op_type", "create"),
+    ParamIs("create", "true"),
+    Segment("_create"),
+    Segment("_bulk"),
+    // Consul, Nomad and etcd.
+    Param("cas"),
+    Param("acquire"),
+    Param("release"),
+    Param("prev-exist"),
+    Param("prev-index"),
+    Param("prev-value"),
 ];

@@ -5,6 +5,7 @@ mod document;
 mod error;
 mod grpc;
 mod hint;
+mod request;
 mod response;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub(crate) use self::{
     error::{Cause, chain, error, is_go_away, is_refused_stream},
     grpc::grpc_status,
     hint::exhausted_for,
+    request::is_idempotent,
     response::{is_stream, is_success, response, wants_body},
 };
 

@@ -2,19 +2,9 @@
 
 use std::time::Duration;
 
-use http::{HeaderName, Uri, header};
+use http::Uri;
 
-use crate::{prepare::Snapshot, settings::Settings};
-
-/// A write under one of these would collide with its own first attempt.
-static CONDITIONS: [HeaderName; 6] = [
-    header::IF_MATCH,
-    header::IF_NONE_MATCH,
-    header::IF_UNMODIFIED_SINCE,
-    HeaderName::from_static("if"),
-    HeaderName::from_static("x-goog-if-generation-match"),
-    HeaderName::from_static("x-goog-if-metageneration-match"),
-];
+use crate::{classify, prepare::Snapshot, settings::Settings};
 
 /// A request extension: the caller's word on whether this request may take effect twice.
 ///
@@ -60,11 +50,7 @@ impl Grounds {
 }
 
 fn is_idempotent(head: &Snapshot) -> bool {
-    match head.method().as_str() {
-        "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY" => true,
-        "PUT" | "DELETE" => CONDITIONS.iter().all(|name| head.header(name).is_none()),
-        _ => false,
-    }
+    classify::is_idempotent(head.method(), head.uri(), |name| head.header(name))
 }
 
 /// The request's key, without quotes. A blank one is none.

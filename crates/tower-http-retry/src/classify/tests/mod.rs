@@ -1,6 +1,7 @@
 mod errors;
 mod hints;
 mod properties;
+mod requests;
 mod responses;
 mod sockets;
 
