@@ -1,13 +1,13 @@
 //! What an error response says of itself: its codes, messages and waits.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::{Map, Value};
 
 use super::{
     Reply,
     dialects::{CODE_HEADERS, CODE_MEMBERS, MESSAGE_MEMBERS, NESTING_MEMBERS, WAIT_PHRASES},
-    items,
+    hint, items,
     time::{self, SECOND},
 };
 
@@ -42,7 +42,7 @@ impl Document {
         if let Some(code) = xml_code(body) {
             document.add_code(code);
         } else if let Ok(json) = serde_json::from_str(body) {
-            document.add_json(&json);
+            document.add_json(&json, hint::server_time(reply.headers, reply.clock));
         }
         document
     }
@@ -87,15 +87,15 @@ impl Document {
     }
 
     /// serde_json refuses deep nesting, which bounds this recursion.
-    fn add_json(&mut self, value: &Value) {
+    fn add_json(&mut self, value: &Value, now: SystemTime) {
         match value {
-            Value::Array(values) => values.iter().for_each(|value| self.add_json(value)),
-            Value::Object(object) => self.add_object(object),
+            Value::Array(values) => values.iter().for_each(|value| self.add_json(value, now)),
+            Value::Object(object) => self.add_object(object, now),
             _ => {}
         }
     }
 
-    fn add_object(&mut self, object: &Map<String, Value>) {
+    fn add_object(&mut self, object: &Map<String, Value>, now: SystemTime) {
         let text = |name: &&str| object.get(*name)?.as_str();
         CODE_MEMBERS
             .iter()
@@ -117,18 +117,18 @@ impl Document {
         } else {
             "retry_after"
         });
-        self.wait = self.wait.max(wait.and_then(seconds));
+        self.wait = self.wait.max(wait.and_then(|wait| seconds(wait, now)));
 
         for nested in NESTING_MEMBERS.iter().filter_map(|name| object.get(*name)) {
-            self.add_json(nested);
+            self.add_json(nested, now);
         }
     }
 }
 
-fn seconds(value: &Value) -> Option<Duration> {
+fn seconds(value: &Value, now: SystemTime) -> Option<Duration> {
     match value {
-        Value::String(text) => time::duration(text, SECOND),
-        Value::Number(number) => time::duration(&number.to_string(), SECOND),
+        Value::String(text) => hint::stated_wait(text, SECOND, now),
+        Value::Number(number) => hint::stated_wait(&number.to_string(), SECOND, now),
         _ => None,
     }
 }

@@ -15,15 +15,17 @@ use super::{
 /// No limit resets after 31 years, so a number from here on is a Unix timestamp.
 const LEAST_TIMESTAMP: Duration = Duration::from_secs(1_000_000_000);
 
+/// A stated wait that would be a time longer ago than this is a very long delay instead.
+const OLDEST_TIMESTAMP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
 /// The wait that `Retry-After` or one of its kin states.
 pub(super) fn stated(headers: &HeaderMap, clock: SystemTime) -> Option<Duration> {
     let now = server_time(headers, clock);
-    let read = |text: &str| time::duration(text, SECOND).or_else(|| until(text, now));
-    let coarse = read_all(headers, "retry-after", read).into_iter().max();
+    let read = |name, unit| read_all(headers, name, |text| stated_wait(text, unit, now));
+    let coarse = read("retry-after", SECOND).into_iter().max();
     let fine = MILLISECOND_HINTS
         .iter()
-        .flat_map(|name| items(headers, name))
-        .filter_map(|text| time::duration(text, MILLISECOND))
+        .flat_map(|name| read(name, MILLISECOND))
         .max();
     match (fine, coarse) {
         // `Retry-After` is then the same wait, rounded up to a second.
@@ -176,18 +178,37 @@ fn wildcard<'a>(pattern: &str, name: &'a str) -> Option<&'a str> {
     }
 }
 
-/// Reads a reset: a delay, a date, or a Unix timestamp in seconds or milliseconds.
-fn reset_wait(text: &str, now: SystemTime) -> Option<Duration> {
-    let Some(number) = time::duration(text, SECOND) else {
+/// Reads a stated wait: a delay in `unit`s, a date, or a Unix timestamp.
+///
+/// A number that could be a delay or a timestamp is the one that is nearer to `now`.
+pub(super) fn stated_wait(text: &str, unit: Duration, now: SystemTime) -> Option<Duration> {
+    let Some(delay) = time::duration(text, unit) else {
         return until(text, now);
     };
-    if number == Duration::MAX {
-        return Some(number);
-    }
-    let timestamp = [number / 1000, number]
+    let now = time::since_epoch(now);
+    let stamp = timestamp(text).filter(|stamp| {
+        stamp.abs_diff(now) < delay && now.saturating_sub(*stamp) < OLDEST_TIMESTAMP
+    });
+    Some(stamp.map_or(delay, |stamp| stamp.saturating_sub(now)))
+}
+
+/// Reads a reset: a Unix timestamp, a delay in seconds, or a date.
+fn reset_wait(text: &str, now: SystemTime) -> Option<Duration> {
+    timestamp(text)
+        .map(|stamp| stamp.saturating_sub(time::since_epoch(now)))
+        .or_else(|| time::duration(text, SECOND))
+        .or_else(|| until(text, now))
+}
+
+/// Reads a bare number as a Unix timestamp, in any unit from nanoseconds to seconds.
+fn timestamp(text: &str) -> Option<Duration> {
+    let is_bare = !text.trim().ends_with(char::is_alphabetic);
+    let number =
+        time::duration(text, SECOND).filter(|number| is_bare && *number < Duration::MAX)?;
+    [1_000_000_000, 1_000_000, 1000, 1]
+        .map(|per_second| number / per_second)
         .into_iter()
-        .find(|stamp| *stamp >= LEAST_TIMESTAMP);
-    Some(timestamp.map_or(number, |stamp| stamp.saturating_sub(time::since_epoch(now))))
+        .find(|stamp| *stamp >= LEAST_TIMESTAMP)
 }
 
 fn until(date: &str, now: SystemTime) -> Option<Duration> {
@@ -199,7 +220,7 @@ fn until(date: &str, now: SystemTime) -> Option<Duration> {
 }
 
 /// A server's times are measured on its own clock, so that a wrong local one does no harm.
-fn server_time(headers: &HeaderMap, clock: SystemTime) -> SystemTime {
+pub(super) fn server_time(headers: &HeaderMap, clock: SystemTime) -> SystemTime {
     // Of several dates, the earliest gives the longest wait.
     read_all(headers, "date", |text| time::date(text, clock))
         .into_iter()

@@ -12,13 +12,13 @@ const UNITS: &[(&[&str], Duration)] = &[
     (&["s", "sec", "secs", "second", "seconds"], SECOND),
     (
         &["m", "min", "mins", "minute", "minutes"],
-        Duration::from_mins(1),
+        Duration::from_secs(60),
     ),
     (
         &["h", "hr", "hrs", "hour", "hours"],
-        Duration::from_hours(1),
+        Duration::from_secs(3600),
     ),
-    (&["d", "day", "days"], Duration::from_hours(24)),
+    (&["d", "day", "days"], Duration::from_secs(86_400)),
 ];
 
 const MONTHS: [&str; 12] = [
@@ -63,9 +63,10 @@ fn amount(text: &str, unit: Duration) -> Option<Duration> {
         .bytes()
         .rfold(0, |sum, digit| (sum + worth(digit)).div_ceil(10));
     let nanos = whole.saturating_add(fraction);
-    Some(Duration::from_nanos_u128(
-        nanos.min(Duration::MAX.as_nanos()),
-    ))
+    let (seconds, nanos) = (nanos / SECOND.as_nanos(), nanos % SECOND.as_nanos());
+    Some(u64::try_from(seconds).map_or(Duration::MAX, |seconds| {
+        Duration::new(seconds, nanos as u32)
+    }))
 }
 
 /// Reads `1.5e3`, which is how many languages print a float.

@@ -291,3 +291,44 @@ fn resets_at_the_extremes() {
         assert_eq!(exhausted_for(&head, clock()), wait, "{reset}");
     }
 }
+
+#[test]
+fn any_wait_may_be_a_point_in_time() {
+    for time in [
+        "1799143212",
+        "1799143212.0",
+        "1799143212000",
+        "1.799143212e12",
+        "1799143212000000",
+        "1799143212000000000",
+        "2027-01-05T10:00:12Z",
+        "Tue, 05 Jan 2027 10:00:12 GMT",
+    ] {
+        for name in [
+            "retry-after",
+            "retry-after-ms",
+            "x-ms-retry-after-ms",
+            "x-amz-retry-after",
+            "x-ratelimit-reset",
+            "x-ratelimit-reset-after",
+        ] {
+            let lines = format!("{name}: {time}");
+            assert_eq!(classify(429, &lines, "").hint, ms(12_000), "{lines}");
+        }
+        let body = format!(r#"{{"retry_after":"{time}"}}"#);
+        assert_eq!(classify(429, "", &body).hint, ms(12_000), "{body}");
+    }
+}
+
+#[test]
+fn a_long_delay_is_not_taken_for_a_time_that_has_passed() {
+    for (lines, wait) in [
+        ("retry-after: 1799143100", 0),
+        ("retry-after: 1000000000", 1_000_000_000_000),
+        ("retry-after: 1799143212s", 1_799_143_212_000),
+        ("retry-after-ms: 1728000000", 1_728_000_000),
+        ("retry-after-ms: 2592000000", 2_592_000_000),
+    ] {
+        assert_eq!(stated(&headers(lines), clock()), ms(wait), "{lines}");
+    }
+}
