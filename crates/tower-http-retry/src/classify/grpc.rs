@@ -1,7 +1,8 @@
 //! The status of a gRPC call that ended in its response head.
 
-use std::time::Duration;
+use std::{iter, time::Duration};
 
+use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
 use http::HeaderMap;
 
 use super::{Class, Finding, Reply, items};
@@ -21,6 +22,10 @@ const UNAUTHENTICATED: u8 = 16;
 
 const STATUS: &str = "grpc-status";
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
+/// A `google.rpc.Status`.
+const DETAILS: &str = "grpc-status-details-bin";
+/// A `google.rpc.RetryInfo` by itself, as Google's databases send it.
+const RETRY_INFO: &str = "google.rpc.retryinfo-bin";
 
 /// The `grpc-status` of a head. tonic's parser is of no use here: it panics on bad details.
 pub(crate) fn grpc_status(headers: &HeaderMap) -> Option<u8> {
@@ -37,6 +42,7 @@ pub(super) fn failure(headers: &HeaderMap, stated: Option<Duration>) -> Finding 
     let hint = items(headers, PUSHBACK)
         .filter_map(pushback)
         .chain(stated)
+        .chain(retry_info(headers))
         .max();
     let finding = match grpc_status(headers) {
         Some(UNAVAILABLE | DEADLINE_EXCEEDED) => Finding::perhaps_processed(Class::Transient),
@@ -61,4 +67,69 @@ pub(super) fn forbids_retry(reply: &Reply<'_>) -> bool {
 fn pushback(text: &str) -> Option<Duration> {
     let millis: i32 = text.parse().ok()?;
     Some(Duration::from_millis(millis.try_into().ok()?))
+}
+
+/// The longest wait that a `RetryInfo` gives. What cannot be read gives none.
+fn retry_info(headers: &HeaderMap) -> Option<Duration> {
+    let messages = |name| items(headers, name).filter_map(|text| BASE64.decode(text).ok());
+    let in_details = messages(DETAILS).filter_map(|status| {
+        // Each detail is an `Any`: the name of a type, and a message of that type.
+        nested(&status, 3)
+            .filter(|any| nested(any, 1).any(|name| name.ends_with(b"google.rpc.RetryInfo")))
+            .flat_map(|any| nested(any, 2))
+            .filter_map(retry_delay)
+            .max()
+    });
+    let alone = messages(RETRY_INFO).filter_map(|info| retry_delay(&info));
+    in_details.chain(alone).max()
+}
+
+fn retry_delay(info: &[u8]) -> Option<Duration> {
+    let delay = nested(info, 1).last()?;
+    let (mut seconds, mut nanos) = (0, 0);
+    for field in fields(delay) {
+        match field {
+            (1, Field::Number(number)) => seconds = number,
+            (2, Field::Number(number)) => nanos = number,
+            _ => {}
+        }
+    }
+    // Both are signed, and a negative delay is none.
+    i64::try_from(seconds | nanos).ok()?;
+    Some(Duration::from_secs(seconds) + Duration::from_nanos(nanos))
+}
+
+/// The value of a protobuf field.
+enum Field<'a> {
+    Number(u64),
+    Bytes(&'a [u8]),
+}
+
+/// The strings or messages in the field of this number.
+fn nested(message: &[u8], number: u64) -> impl Iterator<Item = &[u8]> {
+    fields(message).filter_map(move |field| match field {
+        (own, Field::Bytes(bytes)) if own == number => Some(bytes),
+        _ => None,
+    })
+}
+
+/// The fields of a protobuf message, with their numbers, up to the first that is malformed.
+fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, Field<'_>)> {
+    iter::from_fn(move || {
+        let key = varint(&mut message)?;
+        let length = match key & 7 {
+            0 => return Some((key >> 3, Field::Number(varint(&mut message)?))),
+            1 => 8,
+            2 => usize::try_from(varint(&mut message)?).ok()?,
+            5 => 4,
+            _ => return None,
+        };
+        Some((key >> 3, Field::Bytes(message.split_off(..length)?)))
+    })
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let last = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)?;
+    let digits = bytes.split_off(..=last)?.iter();
+    Some(digits.rfold(0, |sum, digit| sum << 7 | u64::from(digit & 0x7f)))
 }

@@ -429,3 +429,45 @@ fn grpc_pushback() {
     }
     assert_eq!(classify(502, "grpc-retry-pushback-ms: -1", ""), FAULT);
 }
+
+#[test]
+fn grpc_retry_info() {
+    use base64::{
+        Engine,
+        engine::general_purpose::{STANDARD, STANDARD_NO_PAD},
+    };
+
+    let field = |number: u8, bytes: &[u8]| [&[number << 3 | 2, bytes.len() as u8], bytes].concat();
+    let status = |name: &str, delay: &[u8]| {
+        let name = format!("type.googleapis.com/google.rpc.{name}");
+        let any = [field(1, name.as_bytes()), field(2, &field(1, delay))].concat();
+        [
+            vec![8, 14],
+            field(2, b"busy"),
+            field(3, b""),
+            field(3, &any),
+        ]
+        .concat()
+    };
+    let two_seconds = status("RetryInfo", &[8, 2]);
+    let minus_one = [&[8][..], &[0xff; 9], &[1]].concat();
+    for (details, expected) in [
+        (&two_seconds[..], FAULT.after(2000)),
+        // 300 s and 1,000,000 ns.
+        (
+            &status("RetryInfo", &[8, 0xac, 2, 16, 0xc0, 0x84, 0x3d]),
+            FAULT.after(300_001),
+        ),
+        (&status("RetryInfo", &minus_one), FAULT),
+        (&status("DebugInfo", &[8, 2]), FAULT),
+        (&two_seconds[..two_seconds.len() - 1], FAULT),
+        (&[0xff; 40], FAULT),
+    ] {
+        for text in [STANDARD.encode(details), STANDARD_NO_PAD.encode(details)] {
+            let lines = format!("grpc-status: 14\ngrpc-status-details-bin: {text}");
+            assert_eq!(grpc(200, &lines).0, expected, "{details:?}");
+        }
+    }
+    let alone = "grpc-status: 8\ngoogle.rpc.retryinfo-bin: CgIIAg";
+    assert_eq!(grpc(200, alone).0, LIMITED.after(2000));
+}
