@@ -63,10 +63,14 @@ impl<S, B, R> Call<S, B, R> {
         if outcome == Outcome::Grpc(GRPC_CANCELLED) && self.limits.deadline.has_passed(now) {
             return self.judge_timeout(sent, now);
         }
+        let body = classify::decoded(response.headers(), response.body().read());
         let mut finding = if self.looks_good(&response) {
             Finding::perhaps_processed(Class::Success)
         } else {
-            classify::response(&self.reply(&response, received))
+            classify::response(&Reply {
+                body: &body,
+                ..self.reply(&response, received)
+            })
         };
         if let Some(beneath) = response.extensions().get() {
             finding.processed = self.may_have_applied_beneath(beneath);
@@ -86,11 +90,7 @@ impl<S, B, R> Call<S, B, R> {
             _ => signal(finding, None),
         };
         self.observe(&mut sent, signal, now);
-        self.overrule(
-            &mut finding,
-            Ok((response.status(), headers)),
-            response.body().read(),
-        );
+        self.overrule(&mut finding, Ok((response.status(), headers)), &body);
 
         let attempt = Attempt {
             number: sent.number,

@@ -12,7 +12,7 @@ use super::{
 };
 
 /// A parsed tree takes many times the memory of its text, and no real error is this long.
-const MAX_BODY: usize = 64 * 1024;
+pub(super) const MAX_BODY: usize = 64 * 1024;
 
 /// The facts of an error. All text is in lower case. A body that cannot be read gives none.
 #[derive(Default)]

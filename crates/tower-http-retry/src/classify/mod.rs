@@ -2,6 +2,7 @@
 
 mod dialects;
 mod document;
+mod encoding;
 mod error;
 mod grpc;
 mod hint;
@@ -18,6 +19,7 @@ use http::{HeaderMap, StatusCode};
 #[cfg(feature = "reqwest")]
 pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{
+    encoding::decoded,
     error::{Cause, chain, error, is_go_away, is_refused_stream},
     grpc::grpc_status,
     hint::exhausted_for,

@@ -1,3 +1,4 @@
+mod encodings;
 mod errors;
 mod hints;
 mod properties;
