@@ -7,6 +7,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 #[derive(Debug)]
 pub(crate) struct Download {
     validator: (HeaderName, HeaderValue),
+    /// An `ETag` that is not the validator must still be the same in each part.
+    tag: Option<HeaderValue>,
     encoding: Vec<HeaderValue>,
     /// The offset of the next byte.
     position: u64,
@@ -53,6 +55,7 @@ impl Download {
         }
         Some(Self {
             validator,
+            tag: headers.get(header::ETAG).cloned(),
             encoding: encoding(headers).cloned().collect(),
             position,
             end,
@@ -99,6 +102,7 @@ impl Download {
         // A server need not repeat `Last-Modified` in answer to `If-Range`, but one that ignores
         // `If-Range` looks the same. So the validator must be there.
         let same_version = headers.get(name) == Some(value)
+            && (self.tag.is_none() || headers.get(header::ETAG) == self.tag.as_ref())
             && encoding(headers).eq(&self.encoding)
             && self
                 .total
@@ -123,8 +127,13 @@ impl Download {
 #[inline]
 fn strong_validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
     if let Some(tag) = headers.get(header::ETAG) {
-        let is_strong = matches!(tag.as_bytes().trim_ascii(), [b'"', .., b'"']);
-        return is_strong.then(|| (header::ETAG, tag.clone()));
+        match tag.as_bytes().trim_ascii() {
+            [b'"', .., b'"'] => return Some((header::ETAG, tag.clone())),
+            // The server says that the bytes may differ within one version, whatever its date.
+            [b'W' | b'w', b'/', ..] => return None,
+            // Without its quotes, a tag cannot go into `If-Range`.
+            _ => {}
+        }
     }
     // A date is strong only if the content could not have changed again within its second.
     let modified = headers.get(header::LAST_MODIFIED)?;
@@ -193,6 +202,26 @@ mod tests {
         let field = (header::CONTENT_RANGE, HeaderValue::from_static(text));
         let range = ContentRange::of(&HeaderMap::from_iter([field]))?;
         Some((range.start, range.end, range.total))
+    }
+
+    #[test]
+    fn a_tag_without_quotes_resumes_by_date_and_must_not_change() {
+        const MODIFIED: &str = "Mon, 04 Jan 2027 10:00:00 GMT";
+        let head = |tag| {
+            let fields = [
+                (header::ETAG, tag),
+                (header::LAST_MODIFIED, MODIFIED),
+                (header::DATE, "Tue, 05 Jan 2027 10:00:00 GMT"),
+                (header::CONTENT_LENGTH, "9"),
+                (header::CONTENT_RANGE, "bytes 0-8/9"),
+            ];
+            HeaderMap::from_iter(fields.map(|(name, text)| (name, HeaderValue::from_static(text))))
+        };
+        let mut download = Download::of(StatusCode::OK, &head("v1")).unwrap();
+        assert_eq!(download.request()[1].1, MODIFIED);
+        let mut join = |tag| download.join(StatusCode::PARTIAL_CONTENT, &head(tag), None);
+        assert_eq!((join("v2"), join("v1")), (None, Some(9)));
+        assert!(Download::of(StatusCode::OK, &head("W/\"v1\"")).is_none());
     }
 
     #[test]
