@@ -30,6 +30,7 @@ pub use adapters::{ConnectFuture, ConnectTimer, ConnectTimerLayer, TimedConnecti
 pub use attempt::ResponseFuture;
 pub use body::{BodyError, BodyFactory, Recorded, Replay, ReplayBody, ResponseBody};
 pub use builder::{RetryBuilder, SettingError};
+pub use classify::NotSent;
 pub use control::Hedge;
 pub use decide::{Backoff, Repeatable};
 pub use hooks::{Seen, Verified};

@@ -16,6 +16,7 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, StatusCode};
 
+pub use self::error::NotSent;
 #[cfg(feature = "reqwest")]
 pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{

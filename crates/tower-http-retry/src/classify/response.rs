@@ -133,7 +133,7 @@ fn by_status(reply: &Reply<'_>, states_wait: bool) -> Finding {
         421 | 425 | 529 => Finding::unprocessed(Class::Transient),
         408 | 500 | 502..=504 | 520..=524 => Finding::perhaps_processed(Class::Transient),
         // 499 is no rejection: it reports work that was cancelled.
-        400..499 => Finding::unprocessed(Class::Permanent),
+        400..=498 => Finding::unprocessed(Class::Permanent),
         _ => Finding::perhaps_processed(Class::Permanent),
     }
 }

@@ -1,10 +1,15 @@
 //! Classifies an error by the types in its chain of sources.
+//!
+//! The types of optional dependencies are known by their `Debug` text, so that a verdict is the
+//! same with any cargo features.
 
-#[cfg(feature = "reqwest")]
+mod connect;
+mod not_sent;
 pub(super) mod reqwest;
 
 use std::{error::Error, io, iter, sync::Arc};
 
+pub use self::not_sent::NotSent;
 use super::{Class, Finding};
 
 type Link<'a> = &'a (dyn Error + 'static);
@@ -13,13 +18,10 @@ type Verdict = (Cause, Finding);
 /// A chain may loop, and no real one is this long.
 const MAX_DEPTH: usize = 64;
 
-/// How connectors word a bad URL, for which they have no public type.
-const BAD_URL: &[&str] = &[
-    "invalid url",
-    "unsupported scheme",
-    "missing scheme",
-    "invalid dns name",
-];
+/// The `Debug` text of tower-http's timeout for a request or response body.
+const BODY_TIMEOUT: &str = "TimeoutError(())";
+/// The same, and that of tonic's and of reqwest's timeout.
+const TIMEOUTS: &[&str] = &[BODY_TIMEOUT, "TimeoutExpired(())", "TimedOut"];
 
 /// Where an attempt failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +79,9 @@ pub(crate) fn is_refused_stream(error: &(dyn Error + 'static)) -> bool {
 }
 
 fn h2_errors(error: Link<'_>) -> impl Iterator<Item = &h2::Error> {
-    chain(error).filter_map(|link| link.downcast_ref())
+    chain(error)
+        .take_while(|link| !link.is::<NotSent>())
+        .filter_map(|link| link.downcast_ref())
 }
 
 /// `error` and its sources, with those that `source` skips.
@@ -98,11 +102,16 @@ pub(crate) fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
 
 /// The verdict of `link`, if its type gives one.
 fn verdict_of(link: Link<'_>) -> Option<Verdict> {
-    #[cfg(feature = "reqwest")]
-    if let Some(verdict) = reqwest::verdict_of(link) {
-        return Some(verdict);
+    if link.is::<NotSent>() {
+        return link.source().map(not_sent::verdict);
     }
-    tower_error(link).or_else(|| transport_error(link))
+    reqwest::verdict_of(link)
+        .or_else(|| tower_error(link))
+        .or_else(|| transport_error(link))
+}
+
+fn debug(link: Link<'_>) -> String {
+    format!("{link:?}")
 }
 
 fn tower_error(link: Link<'_>) -> Option<Verdict> {
@@ -120,9 +129,9 @@ fn tower_error(link: Link<'_>) -> Option<Verdict> {
 }
 
 fn transport_error(link: Link<'_>) -> Option<Verdict> {
-    #[cfg(feature = "tonic")]
-    if link.is::<tonic::ConnectError>() {
-        return Some(connect_error(link));
+    // Any program may have a `ConnectError`, so the name counts only inside tonic's own error.
+    if debug(link).starts_with("tonic::transport::Error(Transport, ConnectError(") {
+        return Some(connect::verdict(link));
     }
     if let Some(client) = link.downcast_ref::<hyper_util::client::legacy::Error>() {
         client_error(client)
@@ -138,12 +147,9 @@ fn transport_error(link: Link<'_>) -> Option<Verdict> {
 }
 
 fn is_timeout(link: Link<'_>) -> bool {
-    #[cfg(feature = "tonic")]
-    if link.is::<tonic::TimeoutExpired>() {
-        return true;
-    }
     link.is::<tower::timeout::error::Elapsed>()
         || link.is::<tokio::time::error::Elapsed>()
+        || TIMEOUTS.contains(&debug(link).as_str())
         || link.downcast_ref().is_some_and(hyper::Error::is_timeout)
         || io_kind(link) == Some(io::ErrorKind::TimedOut)
 }
@@ -154,7 +160,7 @@ fn io_kind(link: Link<'_>) -> Option<io::ErrorKind> {
 
 fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
     if error.is_connect() {
-        return Some(connect_error(error));
+        return Some(connect::verdict(error));
     }
     // The client has no public test for its other kinds, but its text is their name.
     let kind = error.to_string();
@@ -169,30 +175,6 @@ fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
     }
 }
 
-fn connect_error(error: Link<'_>) -> Verdict {
-    let class = if chain(error).any(bars_connecting) {
-        Class::Permanent
-    } else {
-        Class::Transient
-    };
-    (Cause::Connect, Finding::unprocessed(class))
-}
-
-/// Whether this cause of a failed connect would be the same on the next attempt.
-fn bars_connecting(link: Link<'_>) -> bool {
-    let text = link.to_string().to_ascii_lowercase();
-    // rustls reports a failed handshake as `InvalidData`. Other TLS libraries leave only text, in
-    // which a whole word cannot be part of a host name.
-    matches!(
-        io_kind(link),
-        Some(io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput)
-    ) || text
-        .split([' ', ':', ','])
-        .any(|word| word.trim_end_matches('.') == "certificate")
-        || BAD_URL.iter().any(|phrase| text.contains(phrase))
-        || tower_error(link).is_some()
-}
-
 fn hyper_error(error: &hyper::Error) -> Verdict {
     // hyper counts the loss of its own connection task among the user's errors.
     if error.is_user() && error.to_string() == "dispatch task is gone" {
@@ -200,6 +182,8 @@ fn hyper_error(error: &hyper::Error) -> Verdict {
             Cause::Transport,
             Finding::perhaps_processed(Class::Transient),
         )
+    } else if error.is_user() && chain(error).any(|link| debug(link) == BODY_TIMEOUT) {
+        TIMED_OUT
     } else if error.is_user() {
         // Beneath lies the body's own error, which may be that of another connection.
         BODY_FAILED

@@ -1,57 +1,69 @@
 //! reqwest follows redirects itself, so its error may be that of a later request than the caller's.
 
-use std::{error::Error, fmt};
+use super::{Link, UNKNOWN, UNSENDABLE, Verdict, chain, debug, tower_error, transport_error};
 
-use super::{Link, TIMED_OUT, UNKNOWN, UNSENDABLE, Verdict, chain, tower_error, transport_error};
+/// How the `Debug` text of reqwest's error starts. Its kind follows, and then any URL.
+const PREFIX: &str = "reqwest::Error { kind: ";
 
 /// A reqwest error of a request that followed no redirect, so that it can prove "unsent".
+#[cfg(feature = "reqwest")]
 pub(crate) struct FirstHop(pub(crate) reqwest::Error);
 
-impl fmt::Display for FirstHop {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // reqwest's own text holds the URL, query and all.
-        f.write_str("the request failed")
-    }
-}
+#[cfg(feature = "reqwest")]
+mod first_hop {
+    use std::{error::Error, fmt};
 
-impl fmt::Debug for FirstHop {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FirstHop").finish_non_exhaustive()
-    }
-}
+    use super::{FirstHop, Link};
 
-impl Error for FirstHop {
-    fn source(&self) -> Option<Link<'_>> {
-        Some(&self.0)
+    impl fmt::Display for FirstHop {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            // reqwest's own text holds the URL, query and all.
+            f.write_str("the request failed")
+        }
+    }
+
+    impl fmt::Debug for FirstHop {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.debug_struct("FirstHop").finish_non_exhaustive()
+        }
+    }
+
+    impl Error for FirstHop {
+        fn source(&self) -> Option<Link<'_>> {
+            Some(&self.0)
+        }
     }
 }
 
 /// The verdict of `link`, if it is reqwest's.
 pub(super) fn verdict_of(link: Link<'_>) -> Option<Verdict> {
+    #[cfg(feature = "reqwest")]
     if let Some(FirstHop(error)) = link.downcast_ref() {
-        return Some(last_hop(error));
+        return verdict(error, true);
     }
-    let error: &reqwest::Error = link.downcast_ref()?;
-    let (cause, mut finding) = last_hop(error);
-    // A redirect to a scheme other than HTTP gives a builder error too, which names that URL.
-    let never_sent = error.is_builder() && error.url().is_none();
-    finding.processed |= !never_sent;
-    Some((cause, finding))
+    verdict(link, false)
 }
 
-/// What the error shows about the last request that reqwest made.
-fn last_hop(error: &reqwest::Error) -> Verdict {
-    if error.is_builder() {
-        return UNSENDABLE;
+fn verdict(error: Link<'_>, is_first_hop: bool) -> Option<Verdict> {
+    let text = debug(error);
+    let kind = text.strip_prefix(PREFIX)?;
+    if let Some(rest) = kind.strip_prefix("Builder") {
+        // A redirect can give a builder error too, which has a URL or is about a scheme. If the
+        // `Location` cannot be parsed, that comes before our adapter has seen the redirect.
+        let cause = error.source().map(debug).unwrap_or_default();
+        let is_refused_url = cause == "BadScheme" || cause.contains("not a valid Uri");
+        let never_sent = match is_refused_url {
+            true => is_first_hop,
+            false => !rest.starts_with(", url: "),
+        };
+        return Some(if never_sent { UNSENDABLE } else { UNKNOWN });
     }
-    if error.is_redirect() {
-        return UNKNOWN;
+    if kind.starts_with("Redirect") {
+        return Some(UNKNOWN);
     }
-    let verdict = chain(error).find_map(|link| tower_error(link).or_else(|| transport_error(link)));
-    // reqwest's own timer has no public type.
-    verdict.unwrap_or(if error.is_timeout() {
-        TIMED_OUT
-    } else {
-        UNKNOWN
-    })
+    let (cause, mut finding) = chain(error)
+        .find_map(|link| tower_error(link).or_else(|| transport_error(link)))
+        .unwrap_or(UNKNOWN);
+    finding.processed |= !is_first_hop;
+    Some((cause, finding))
 }

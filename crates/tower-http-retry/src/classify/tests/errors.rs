@@ -16,7 +16,7 @@ use hyper_util::{
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, buffer::Buffer, service_fn};
 
-use crate::classify::{Cause, Class, error};
+use crate::classify::{Cause, Class, NotSent, error};
 
 /// The cause, the class, and whether the request may have been processed.
 pub(super) type Summary = (Cause, Class, bool);
@@ -161,6 +161,12 @@ async fn connect_errors_pass_unless_shown_not_to() {
         ),
         ("The Certificate was not trusted.", BARRED),
         ("unsupported scheme ftp", BARRED),
+        ("tunnel error: proxy authorization required", BARRED),
+        ("tunnel error: unsuccessful", UNREACHED),
+        ("SOCKS error: credentials not accepted", BARRED),
+        ("SOCKS error: connection not allowed", BARRED),
+        ("SOCKS error: host unreachable", UNREACHED),
+        ("Connecting to HTTPS without TLS enabled", BARRED),
     ] {
         assert_eq!(connecting(wrap(text)).await, expected, "{text}");
     }
@@ -168,9 +174,34 @@ async fn connect_errors_pass_unless_shown_not_to() {
 
 #[cfg(feature = "tonic")]
 #[test]
-fn tonic_errors() {
-    let connect = |kind| wrap(tonic::ConnectError(io::Error::from(kind).into()));
-    assert_eq!(summary(connect(ErrorKind::HostUnreachable)), UNREACHED);
-    assert_eq!(summary(connect(ErrorKind::InvalidData)), BARRED);
+fn tonics_timeout() {
     assert_eq!(summary(wrap(tonic::TimeoutExpired(()))), TIMED_OUT);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tower_https_body_timeout() {
+    use http_body_util::{BodyExt, StreamBody};
+
+    let frames = futures_util::stream::pending::<io::Result<http_body::Frame<bytes::Bytes>>>();
+    let body = tower_http::timeout::TimeoutBody::new(Duration::ZERO, StreamBody::new(frames));
+    assert_eq!(summary(wrap(body.collect().await.unwrap_err())), TIMED_OUT);
+}
+
+#[test]
+fn a_layer_beneath_that_sent_nothing() {
+    const PASSING: Summary = (Cause::Other, Class::Transient, false);
+    let io = |kind| BoxError::from(io::Error::from(kind));
+    for (source, expected) in [
+        ("the token service is down".into(), PASSING),
+        (io(ErrorKind::ConnectionReset), PASSING),
+        (io(ErrorKind::TimedOut), PASSING),
+        (Wrapper(None).into(), PASSING),
+        (NotSent::new("again").into(), PASSING),
+        (io(ErrorKind::ConnectionRefused), UNREACHED),
+        (io(ErrorKind::InvalidData), UNSENDABLE),
+        ("certificate verify failed".into(), UNSENDABLE),
+    ] {
+        assert_eq!(summary(wrap(NotSent::new(source))), expected);
+    }
+    assert_eq!(format!("{:?}", NotSent::new("s3cr3t")), "NotSent(..)");
 }

@@ -289,6 +289,14 @@ mod with_reqwest {
     }
 
     #[tokio::test]
+    async fn a_location_that_cannot_be_parsed_follows_a_request_that_ran() {
+        // As reqwest builds it: the parser's error, and the URL of the request.
+        let url = "http://localhost/orders".parse().unwrap();
+        let error = failure(client(), "no url").await.with_url(url);
+        assert_eq!(summary(FirstHop(error)), UNKNOWN);
+    }
+
+    #[tokio::test]
     async fn a_redirect_policys_error_is_not_the_connections() {
         let policy = reqwest::redirect::Policy::custom(|attempt| {
             attempt.error(io::Error::from(ErrorKind::ConnectionRefused))
