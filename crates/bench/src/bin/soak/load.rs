@@ -41,8 +41,6 @@ impl Load {
                 .deadline(DEADLINE)
                 .attempt_timeout(ATTEMPT_TIMEOUT)
                 .upstream_deduplicates(declared)
-                // HAProxy sends it for requests that its backend had begun.
-                .trust_refused_stream(Duration::ZERO)
                 .build()
         });
         let stacks = ROUTES.iter().map(|route| {

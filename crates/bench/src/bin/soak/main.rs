@@ -1,7 +1,7 @@
-//! Runs a steady load through nginx and HAProxy while they reload and the upstream restarts, and
+//! Runs a steady load through four proxies while two of them reload and the upstream restarts, and
 //! fails if anything leaks, hangs, arrives wrong or takes effect twice.
 //!
-//! `docs/assurance.md` has the method. It needs Linux, nginx and HAProxy.
+//! `docs/assurance.md` has the method. It needs Linux, nginx, HAProxy, Varnish and Caddy.
 
 mod call;
 mod content;
@@ -9,6 +9,7 @@ mod ledger;
 mod load;
 mod process;
 mod servers;
+mod stock;
 #[path = "../../rig/table.rs"]
 mod table;
 mod tally;
@@ -25,9 +26,9 @@ use tower::BoxError;
 use crate::{ledger::Ledger, load::Load, servers::Servers};
 
 const DEFAULT_SECONDS: u64 = 600;
-/// Quarters of the run are compared, so each must hold every kind of disturbance.
-const LEAST_SECONDS: u64 = 80;
-const USAGE: &str = "usage: soak [seconds, at least 80]";
+/// In a shorter run, the disturbances would leave too little time between them.
+const LEAST_SECONDS: u64 = 60;
+const USAGE: &str = "usage: soak [seconds, at least 60]";
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result<ExitCode, BoxError> {

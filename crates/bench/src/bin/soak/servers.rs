@@ -1,4 +1,4 @@
-//! The upstream and the two proxies in front of it, and what is done to them.
+//! The upstream and the proxies in front of it, and what is done to them.
 
 use std::{
     fs,
@@ -9,7 +9,7 @@ use std::{
 use tokio::time::{Instant, sleep, sleep_until};
 use tower::BoxError;
 
-use crate::{process::Process, test_servers::free_port};
+use crate::{process::Process, stock, test_servers::free_port};
 
 const BETWEEN_DISTURBANCES: Duration = Duration::from_secs(5);
 const DOWNTIME: Duration = Duration::from_millis(200);
@@ -24,18 +24,24 @@ pub(crate) struct Route {
 }
 
 #[rustfmt::skip]
-pub(crate) const ROUTES: [Route; 6] = [
+pub(crate) const ROUTES: [Route; 10] = [
     Route { name: "direct, HTTP/1", http2: false, needs_length: false },
     Route { name: "direct, HTTP/2", http2: true, needs_length: false },
     Route { name: "nginx, HTTP/1", http2: false, needs_length: false },
     Route { name: "nginx, HTTP/2", http2: true, needs_length: false },
     Route { name: "HAProxy, HTTP/1", http2: false, needs_length: false },
     Route { name: "HAProxy, HTTP/2", http2: true, needs_length: true },
+    Route { name: "Varnish, HTTP/1", http2: false, needs_length: false },
+    Route { name: "Varnish, HTTP/2", http2: true, needs_length: false },
+    Route { name: "Caddy, HTTP/1", http2: false, needs_length: false },
+    Route { name: "Caddy, HTTP/2", http2: true, needs_length: false },
 ];
 
 pub(crate) struct Servers {
     nginx: Process,
     haproxy: Process,
+    /// Varnish and Caddy, which are not reloaded.
+    _stock: [Process; 2],
     upstream: Process,
     upstream_port: u16,
     folder: PathBuf,
@@ -45,7 +51,8 @@ pub(crate) struct Servers {
 
 impl Servers {
     pub(crate) async fn start(folder: &Path) -> Result<Self, BoxError> {
-        let [direct, nginx1, nginx2, haproxy1, haproxy2] = [(); 5].map(|()| free_port());
+        let [direct, nginx1, nginx2, haproxy1, haproxy2, varnish, caddy] =
+            [(); 7].map(|()| free_port());
         let configure = |name, template: &str, http1: u16, http2: u16| {
             let text = template
                 .replace("@UPSTREAM@", &direct.to_string())
@@ -67,16 +74,24 @@ impl Servers {
             upstream: start_upstream(folder, direct).await?,
             nginx: Process::start("nginx", &nginx, folder, nginx1).await?,
             haproxy: Process::start("haproxy", &haproxy, folder, haproxy1).await?,
+            _stock: [
+                stock::varnish(folder, varnish, direct).await?,
+                stock::caddy(folder, caddy, direct).await?,
+            ],
             upstream_port: direct,
             folder: folder.to_owned(),
-            ports: [direct, direct, nginx1, nginx2, haproxy1, haproxy2],
+            ports: [
+                direct, direct, nginx1, nginx2, haproxy1, haproxy2, varnish, varnish, caddy, caddy,
+            ],
         })
     }
 
     /// Reloads and restarts the servers in turn for `time`, and says what it did.
     pub(crate) async fn disturb(&mut self, time: Duration) -> Result<String, BoxError> {
         let start = Instant::now();
-        let moments = (1..).map(|turn| BETWEEN_DISTURBANCES * turn);
+        // Quarters of the run are compared, so each must hold all four kinds.
+        let between = BETWEEN_DISTURBANCES.min(time / 16);
+        let moments = (1..).map(|turn| between * turn);
         let mut counts = [0; 4];
         for (moment, kind) in moments.take_while(|at| *at < time).zip((0..4).cycle()) {
             sleep_until(start + moment).await;
