@@ -18,8 +18,8 @@ const DOWNTIME: Duration = Duration::from_millis(200);
 pub(crate) struct Route {
     pub(crate) name: &'static str,
     pub(crate) http2: bool,
-    /// Whether uploads must state their length. Between two HTTP/2 connections, HAProxy 2.6 passes
-    /// on an aborted upload of unknown length as a complete one, whatever the client.
+    /// Whether uploads must state their length. Varnish 7.1 passes on an aborted upload of unknown
+    /// length as a complete one, whatever the client. So does HAProxy 2.6 from HTTP/2 to HTTP/2.
     pub(crate) needs_length: bool,
 }
 
@@ -31,8 +31,8 @@ pub(crate) const ROUTES: [Route; 10] = [
     Route { name: "nginx, HTTP/2", http2: true, needs_length: false },
     Route { name: "HAProxy, HTTP/1", http2: false, needs_length: false },
     Route { name: "HAProxy, HTTP/2", http2: true, needs_length: true },
-    Route { name: "Varnish, HTTP/1", http2: false, needs_length: false },
-    Route { name: "Varnish, HTTP/2", http2: true, needs_length: false },
+    Route { name: "Varnish, HTTP/1", http2: false, needs_length: true },
+    Route { name: "Varnish, HTTP/2", http2: true, needs_length: true },
     Route { name: "Caddy, HTTP/1", http2: false, needs_length: false },
     Route { name: "Caddy, HTTP/2", http2: true, needs_length: false },
 ];
