@@ -1,20 +1,23 @@
-//! Hints, rate-limit fields and error bodies. The upstream gives one answer to every attempt.
+//! Hints, rate-limit fields, gRPC details, error bodies and their compression, and the queries that
+//! take a write's grounds away. The upstream gives one answer to every attempt.
 
 #![no_main]
 
-use std::{convert::Infallible, future::ready, sync::mpsc, time::Duration};
+use std::{convert::Infallible, future::ready, io::Read, sync::mpsc, time::Duration};
 
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use bytes::Bytes;
+use flate2::{Compression, read::GzEncoder};
 use fuzz::{Input, plain_numbers};
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Full};
 use tokio::time::Instant;
 use tower::{Layer, service_fn};
 use tower_http_retry::{Report, RetryLayer};
 
 const STATUSES: &[u16] = &[
-    429, 503, 200, 206, 304, 400, 402, 403, 404, 408, 409, 413, 421, 425, 500, 501, 502, 504, 509,
-    520, 529, 999,
+    429, 503, 200, 206, 304, 400, 402, 403, 404, 408, 409, 413, 421, 422, 425, 500, 501, 502, 504,
+    509, 520, 529, 999,
 ];
 const MILLISECOND_HINTS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
 /// Put beside the fuzzed values, which are seldom plain numbers of their own accord.
@@ -47,8 +50,61 @@ const NAMES: &[&str] = &[
     "x-envoy-ratelimited",
     "grpc-status",
     "grpc-retry-pushback-ms",
+    "grpc-status-details-bin",
+    "google.rpc.retryinfo-bin",
+    "idempotency-problem",
+    "stripe-should-retry",
+    "content-encoding",
 ];
 const GRPC: &str = "application/grpc";
+/// Ways to end a URI so that a PUT is an append.
+const APPENDS: [&str; 4] = [
+    "",
+    "?&comp=appendblock",
+    "?&COMP=Append%42lock",
+    "?&%61ppend",
+];
+const FORMS: [Form; 7] = [
+    Form::Plain,
+    Form::Gzipped,
+    Form::Labelled("gzip"),
+    Form::Labelled("deflate"),
+    Form::Labelled("br"),
+    Form::Labelled("zstd"),
+    Form::GrpcDetails,
+];
+
+/// What is made of the rest of the input.
+#[derive(Clone, Copy)]
+enum Form {
+    Plain,
+    Gzipped,
+    /// The body as it is, said to have this coding.
+    Labelled(&'static str),
+    GrpcDetails,
+}
+
+impl Form {
+    /// Adds its headers, and gives the body.
+    fn apply(self, bytes: &[u8], headers: &mut HeaderMap) -> Bytes {
+        let mut add = |name, value: &str| headers.append(name, value.parse().unwrap());
+        match self {
+            Self::Plain => {}
+            Self::Gzipped => {
+                let mut packed = Vec::new();
+                let mut encoder = GzEncoder::new(bytes, Compression::fast());
+                encoder.read_to_end(&mut packed).unwrap();
+                return Self::Labelled("gzip").apply(&packed, headers);
+            }
+            Self::Labelled(coding) => drop(add("content-encoding", coding)),
+            Self::GrpcDetails => {
+                add("grpc-status", "14");
+                add("grpc-status-details-bin", &STANDARD_NO_PAD.encode(bytes));
+            }
+        }
+        Bytes::copy_from_slice(bytes)
+    }
+}
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| fuzz::run(case(Input(data))));
 
@@ -57,23 +113,32 @@ async fn case(mut input: Input<'_>) {
         (Method::GET, "text/plain"),
         (Method::POST, "application/json"),
         (Method::POST, GRPC),
+        (Method::PUT, "text/plain"),
     ]);
     let deadline = input.pick(&[2, 120, 7 * 86_400].map(Duration::from_secs));
     let status = StatusCode::from_u16(input.pick(STATUSES)).unwrap();
     let plain_hints = [(); 2].map(|()| (input.pick(&NAMES[..4]), input.pick(&PLAIN_HINTS)));
+    let form = input.pick(&FORMS);
+    let append = input.pick(&APPENDS);
+    let uri = [b"http://upstream.test/", input.line(), append.as_bytes()].concat();
+    let uri = Uri::try_from(uri).unwrap_or(Uri::from_static("http://upstream.test/"));
+    let is_append = !append.is_empty()
+        && uri
+            .query()
+            .is_some_and(|query| query.ends_with(&append[1..]));
     let mut headers = input.headers(NAMES);
     for (name, hint) in plain_hints {
         if let Some(hint) = hint {
             headers.append(name, hint.into());
         }
     }
-    let body = Bytes::copy_from_slice(input.0);
+    let body = form.apply(input.0, &mut headers);
 
     let mut answer = Response::new(Full::new(body.clone()));
     *answer.status_mut() = status;
     *answer.headers_mut() = headers.clone();
     let (log, logged) = mpsc::channel();
-    let upstream = service_fn(move |_: Request<()>| {
+    let upstream = service_fn(move |_: Request<String>| {
         log.send(Instant::now()).unwrap();
         ready(Ok::<_, Infallible>(answer.clone()))
     });
@@ -83,24 +148,27 @@ async fn case(mut input: Input<'_>) {
         .layer(upstream);
 
     // The second call meets what the first has taught the pacer and the budget.
-    for _ in 0..2 {
-        let request = Request::builder()
-            .method(&method)
-            .uri("http://upstream.test/");
-        let request = request.header("content-type", content_type).body(());
+    for is_second in [false, true] {
+        let request = Request::builder().method(&method).uri(&uri);
+        let request = request
+            .header("content-type", content_type)
+            .body(String::from("1"));
         let start = Instant::now();
         let result = client.clone().oneshot(request.unwrap()).await;
         let sent: Vec<_> = logged.try_iter().collect();
-        let case =
-            || format!("{method} {content_type}, {deadline:?}: {status} {headers:?} {body:?}");
+        let case = || {
+            format!("{method} {uri} {content_type}, {deadline:?}: {status} {headers:?} {body:?}")
+        };
 
         assert!(
             start.elapsed() <= deadline,
             "outlived its deadline: {}",
             case()
         );
+        // Only time limits the repeats of a request that is still running.
+        let may_be_held = is_second || status == StatusCode::CONFLICT;
         assert!(
-            (1..=4).contains(&sent.len()),
+            !sent.is_empty() && (sent.len() <= 4 || may_be_held),
             "{} attempts: {}",
             sent.len(),
             case()
@@ -116,13 +184,19 @@ async fn case(mut input: Input<'_>) {
 
         let response = result.unwrap_or_else(|error| panic!("{error}: {}", case()));
         assert_eq!(response.status(), status, "{}", case());
-        if content_type != GRPC && matches!(status.as_u16(), 500 | 502 | 504) {
+        if content_type != GRPC && may_have_run(status, &headers, input.0) {
             let report = response.extensions().get::<Report>().unwrap();
             assert!(report.may_have_applied(), "not applied: {}", case());
-            let has_grounds = method == Method::GET || headers.contains_key("x-should-retry");
+            let shows_deduplication = ["stripe-should-retry", "idempotency-problem"]
+                .iter()
+                .any(|name| headers.contains_key(*name));
+            let has_grounds = match method {
+                Method::POST => shows_deduplication,
+                _ => method == Method::GET || !is_append,
+            };
             assert!(
                 has_grounds || sent.len() == 1,
-                "repeated a POST: {}",
+                "repeated a write: {}",
                 case()
             );
         }
@@ -132,9 +206,30 @@ async fn case(mut input: Input<'_>) {
     }
 }
 
+/// Whether this is a 5xx that is surely no rejection. A 503 or 509 may have a throttling code.
+fn may_have_run(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> bool {
+    let has_no_code = body.is_empty()
+        && NAMES[..4]
+            .iter()
+            .filter(|name| headers.contains_key(**name))
+            .count()
+            == headers.keys_len();
+    match status.as_u16() {
+        503 | 509 => has_no_code,
+        status => status >= 500 && status != 529,
+    }
+}
+
 /// The wait that the plain numbers ask for, whatever else the response says.
 fn least_wait(headers: &HeaderMap) -> Duration {
-    let longest = |name| plain_numbers(headers, name).into_iter().max().unwrap_or(0);
+    let longest = |name| {
+        // A larger number may be a Unix timestamp.
+        let delays = plain_numbers(headers, name).into_iter();
+        delays
+            .filter(|number| *number < 1_000_000_000)
+            .max()
+            .unwrap_or(0)
+    };
     let millis = MILLISECOND_HINTS
         .map(longest)
         .into_iter()

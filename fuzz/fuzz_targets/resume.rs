@@ -205,6 +205,14 @@ impl Head {
         let is_same = self.headers.get(&name).is_some_and(|validator| {
             !validator.as_bytes().starts_with(b"W/") && later.headers.get(&name) == Some(validator)
         });
+        // A tag without quotes cannot go into `If-Range`, so the date must hold as well.
+        let tag = self
+            .headers
+            .get(ETAG)
+            .map(|tag| tag.as_bytes().trim_ascii());
+        let is_same = is_same
+            && (matches!(tag, Some([b'"', .., b'"']))
+                || self.headers.get(LAST_MODIFIED) == later.headers.get(LAST_MODIFIED));
         let is_as_long = self
             .total
             .zip(later.total)
