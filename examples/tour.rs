@@ -74,9 +74,9 @@ fn delay() -> Scene {
 }
 
 fn hint() -> Scene {
-    let busy = Step::status(503).header("retry-after", "1");
+    let busy = Step::status(429).header("retry-after", "1");
     Scene {
-        title: "3. 503 with Retry-After: 1. The retry comes no sooner.",
+        title: "3. 429 with Retry-After: 1. The retry comes no sooner.",
         method: "POST",
         upstream: FakeUpstream::start([busy, Step::status(201)]),
         layer: RetryLayer::new(),

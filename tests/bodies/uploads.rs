@@ -286,12 +286,12 @@ async fn max_elapsed_spares_a_slow_upload_and_ends_a_stalled_one() {
         respond(200, String::new())
     });
     let client = RetryLayer::new().layer(inner);
-    let slow = put("/", trickle(10, 100 * SECOND));
+    let slow = put("/", trickle(10, 500 * SECOND));
     assert_eq!(client.clone().oneshot(slow).await.unwrap().status(), 200);
 
     let started = Instant::now();
-    let stalled = put("/", trickle(1, 500 * SECOND));
+    let stalled = put("/", trickle(1, 900 * SECOND));
     let error = client.oneshot(stalled).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::MaxElapsed);
-    assert_eq!(started.elapsed(), 120 * SECOND);
+    assert_eq!(started.elapsed(), 600 * SECOND);
 }

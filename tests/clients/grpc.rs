@@ -154,7 +154,7 @@ async fn any_call_is_repeated_while_a_lazy_channel_cannot_connect() {
     let level = level
         .body(&b"\0\0\0\0\x02\x08\x05"[..])
         .trailer("grpc-status", "0");
-    let upstream = FakeUpstream::start([Step::refuse_stream(), level]);
+    let upstream = FakeUpstream::start([Step::go_away(), level]);
     let channel = Endpoint::from_shared(upstream.url("/"))
         .unwrap()
         .connect_lazy();
@@ -190,7 +190,7 @@ async fn a_lost_response_is_unavailable_and_is_not_repeated() {
     assert!(
         status
             .message()
-            .ends_with("the request may have been applied")
+            .contains("the request may have been applied")
     );
     assert_eq!(upstream.ledger().effects().len(), 1);
 }

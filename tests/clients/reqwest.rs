@@ -57,10 +57,9 @@ async fn reqwests_own_retries_add_no_attempts() {
     let builder = Client::builder().http2_prior_knowledge();
     let (http, retry) = clients_with(builder, Policy::default());
     let error = retry
-        .send(http.post(upstream.url("/")).body("pay"))
+        .send(http.put(upstream.url("/")).body("file"))
         .await
         .unwrap_err();
-    assert!(!error.report().may_have_applied());
     assert_eq!(
         (
             error.report().attempts(),

@@ -20,6 +20,9 @@ pub(crate) type Answer = Result<Response<ResponseBody<Body>>, Error>;
 
 pub(crate) const URL: &str = "http://api.test/things";
 
+/// The longest duration that the layer returns.
+pub(crate) const THIRTY_YEARS: Duration = secs(30 * 365 * 24 * 3600);
+
 pub(crate) const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }

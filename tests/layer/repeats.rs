@@ -20,16 +20,17 @@ async fn each_outcome_is_repeated_for_the_right_methods() {
     let unprocessed = [
         refused(),
         status(429),
-        hinted(503, "1"),
         status(529),
         status(421),
         status(425),
     ];
     let perhaps = [408, 500, 502, 503, 504, 520, 524].map(status);
-    let perhaps =
-        perhaps
-            .into_iter()
-            .chain([reset(), io_error(io::ErrorKind::TimedOut), hinted(502, "1")]);
+    let perhaps = perhaps.into_iter().chain([
+        reset(),
+        io_error(io::ErrorKind::TimedOut),
+        hinted(502, "1"),
+        hinted(503, "1"),
+    ]);
     let never = [400, 401, 403, 404, 409, 413, 422, 501, 505, 507].map(status);
     let never = never.into_iter().chain([io_error(io::ErrorKind::Other)]);
 
@@ -103,7 +104,9 @@ async fn repeatable_no_cancels_every_ground_but_still_repeats_what_was_not_proce
 #[tokio::test(start_paused = true)]
 async fn the_servers_word_outranks_the_status() {
     let layer = RetryLayer::new();
-    assert!(is_repeated(&layer, post(), status(500).header("x-should-retry", "true")).await);
+    let worth_it = |code| status(code).header("x-should-retry", "true");
+    assert!(is_repeated(&layer, post(), worth_it(400)).await);
+    assert!(!is_repeated(&layer, post(), worth_it(500)).await);
     assert!(
         is_repeated(
             &layer,
@@ -119,8 +122,9 @@ async fn the_servers_word_outranks_the_status() {
 #[tokio::test(start_paused = true)]
 async fn a_409_is_repeated_only_under_a_key_that_the_upstream_honours() {
     let layer = RetryLayer::builder().upstream_deduplicates(true).build();
-    assert!(is_repeated(&layer, post(), status(409)).await);
-    assert!(!is_repeated(&layer, request("PUT").empty(), status(409)).await);
+    assert!(is_repeated(&layer, post(), hinted(409, "1")).await);
+    assert!(!is_repeated(&layer, post(), status(409)).await);
+    assert!(!is_repeated(&layer, request("PUT").empty(), hinted(409, "1")).await);
 }
 
 #[tokio::test(start_paused = true)]
@@ -337,7 +341,11 @@ async fn a_retried_request_equals_the_first_in_every_respect() {
             assert_eq!(fields(&head.headers), fields(&first.headers), "seed {seed}");
             assert_eq!(head.extensions.get::<Marker>(), original.extensions().get());
             assert_eq!(head.extensions.get::<Deadline>(), first.extensions.get());
-            assert_eq!(head.extensions.len(), first.extensions.len());
+            let resend = head.extensions.get::<tower_http_retry::Resend>();
+            assert_eq!(
+                head.extensions.len() - resend.iter().len(),
+                first.extensions.len()
+            );
             assert_eq!(
                 *body,
                 original.body().clone().into_inner().unwrap_or_default()

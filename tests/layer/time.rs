@@ -10,17 +10,17 @@ use tower_http_retry::{Deadline, ErrorKind, Failure, Outcome, RetryLayer, StopRe
 use crate::mock::*;
 
 #[tokio::test(start_paused = true)]
-async fn the_defaults_give_a_stalled_server_two_minutes() {
+async fn the_defaults_give_a_stalled_server_ten_minutes() {
     let mock = Mock::new([stall()]);
     let error = mock.send(&RetryLayer::new(), post()).await.unwrap_err();
     assert_eq!(
         (error.kind(), mock.elapsed()),
-        (ErrorKind::MaxElapsed, secs(120))
+        (ErrorKind::MaxElapsed, secs(600))
     );
     assert_eq!(error.report().failure(), Some(Failure::OutcomeUnknown));
     assert_eq!(
         error.to_string(),
-        "POST http://api.test failed: no response within `max_elapsed` after 1 attempt in 120.0s; \
+        "POST http://api.test failed: no response within `max_elapsed` after 1 attempt in 600.0s; \
          stopped because `max_elapsed` passed; the request may have been applied"
     );
 }
@@ -44,8 +44,8 @@ async fn the_earlier_of_two_deadlines_wins() {
 
 #[tokio::test(start_paused = true)]
 async fn a_deadline_lifts_the_default_max_elapsed_but_not_one_that_is_set() {
-    let mock = Mock::new([status(200).after(secs(200))]);
-    let patient = RetryLayer::builder().deadline(secs(300));
+    let mock = Mock::new([status(200).after(secs(700))]);
+    let patient = RetryLayer::builder().deadline(secs(800));
     assert!(mock.send(&patient.clone().build(), get()).await.is_ok());
     let error = mock
         .send(&patient.max_elapsed(secs(150)).build(), get())
@@ -81,7 +81,7 @@ async fn the_longest_deadline_never_fires() {
             .status(),
         200
     );
-    assert_eq!(Deadline::after(Duration::MAX).remaining(), Duration::MAX);
+    assert_eq!(Deadline::after(Duration::MAX).remaining(), THIRTY_YEARS);
 }
 
 #[tokio::test(start_paused = true)]
@@ -91,7 +91,8 @@ async fn each_attempt_carries_the_time_left() {
         assert_eq!(left, secs(120 - 2 * index as u64));
         status(503)
     });
-    mock.send(&fixed(secs(2)).build(), get()).await.unwrap();
+    let layer = fixed(secs(2)).max_elapsed(secs(120)).build();
+    mock.send(&layer, get()).await.unwrap();
     assert_eq!(mock.count(), 4);
 }
 
@@ -120,7 +121,7 @@ async fn an_inbound_header_becomes_a_deadline() {
     };
     assert_eq!(read(&[" 1500 "]), Some(millis(1500)));
     assert_eq!(read(&["900, 700", "800"]), Some(millis(700)));
-    assert_eq!(read(&["18446744073709551615"]), Some(Duration::MAX));
+    assert_eq!(read(&["18446744073709551615"]), Some(THIRTY_YEARS));
     assert_eq!(read(&["-1", "soon", ""]), None);
 }
 
@@ -212,7 +213,8 @@ async fn a_future_that_is_first_polled_after_its_deadline_sends_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_deadline_taken_from_an_attempt_binds_the_next_call() {
     let mock = Mock::new([status(200), stall()]);
-    mock.send(&RetryLayer::new(), get()).await.unwrap();
+    let limited = RetryLayer::builder().max_elapsed(secs(120)).build();
+    mock.send(&limited, get()).await.unwrap();
     let deadline = *mock.arrivals()[0]
         .head
         .extensions

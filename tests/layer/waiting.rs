@@ -57,7 +57,7 @@ async fn an_unreadable_hint_is_no_hint() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hint_that_does_not_fit_returns_the_real_response_at_once() {
-    for (hint, retry_after) in [("5400", secs(5400)), (&"9".repeat(40), Duration::MAX)] {
+    for (hint, retry_after) in [("5400", secs(5400)), (&"9".repeat(40), THIRTY_YEARS)] {
         let mock = Mock::new([hinted(503, hint).body("maintenance"), status(200)]);
         let answer = mock.send(&RetryLayer::new(), get()).await;
         assert_eq!(report(&answer).stop_reason(), StopReason::WaitTooLong);

@@ -98,7 +98,7 @@ async fn a_stalled_get_is_retried_after_the_attempt_timeout() {
 #[tokio::test]
 async fn a_hint_is_obeyed_and_the_same_request_goes_out_on_the_same_connection() {
     for http2 in BOTH {
-        let busy = Step::status(503).header("retry-after", "0.3").body("busy");
+        let busy = Step::status(429).header("retry-after", "0.3").body("busy");
         let upstream = FakeUpstream::start([busy, Step::status(201)]);
         let answer = send(quick(), http2, pay(&upstream)).await;
 

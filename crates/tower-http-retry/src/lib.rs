@@ -1,41 +1,39 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// A call flows through these stages, in this order.
-mod prepare;
+// Each module uses only those above it.
+mod time;
 
-mod attempt;
+mod policy;
+
+mod request;
 
 mod classify;
 
 mod decide;
 
+mod control;
+
+mod body;
+
 mod report;
 
-// What the stages stand on.
-mod adapters;
-mod body;
-mod builder;
-mod control;
-mod hooks;
+mod call;
+
 mod layer;
-mod service;
-mod settings;
-mod shared;
-mod time;
+
+mod adapters;
 
 #[cfg(feature = "reqwest")]
 pub use adapters::ReqwestService;
-pub use adapters::{ConnectFuture, ConnectTimer, ConnectTimerLayer, TimedConnection};
-pub use attempt::ResponseFuture;
+pub use adapters::{
+    ConnectFuture, ConnectTimer, ConnectTimerLayer, ResponseFuture, Retry, TimedConnection,
+};
 pub use body::{BodyError, BodyFactory, Recorded, Replay, ReplayBody, ResponseBody};
-pub use builder::{RetryBuilder, SettingError};
-pub use classify::NotSent;
+pub use call::Verified;
+pub use classify::{ErrorKind, NotSent, Outcome, Seen, Verdict};
 pub use control::Hedge;
-pub use decide::{Backoff, Repeatable};
-pub use hooks::{Seen, Verified};
-pub use layer::RetryLayer;
-pub use prepare::{Deadline, IdempotencyKey};
-pub use report::{Attempt, Error, ErrorKind, Failure, Outcome, Report, StopReason};
-pub use service::Retry;
-pub use shared::Counters;
+pub use decide::{Attempt, Failure, StopReason};
+pub use layer::{RetryBuilder, RetryLayer, SettingError};
+pub use policy::{Account, Backoff, Deadline, IdempotencyKey, Policy, Repeatable, Resend};
+pub use report::{Counters, Error, Report};

@@ -1,6 +1,6 @@
 use axum_core::body::Body;
 
-use crate::{Replay, ReplayBody};
+use crate::body::{Replay, ReplayBody};
 
 impl ReplayBody for Body {
     fn into_replay(self) -> Replay<Self> {

@@ -1,22 +1,33 @@
-//! Times connects in hyper-util's client.
+//! Times connects in hyper-util's client, and ends those that hang.
 
 use std::{
-    io,
+    fmt, io,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use http::{Extensions, Uri};
+use http::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tower::{Layer, Service};
+use tower::{BoxError, Layer, Service};
 
-/// Wraps a hyper-util connector, so that reports and events say how long each connect took.
+use crate::{
+    call::{ConnectTiming, time_left_to_connect},
+    time::{Timer, When},
+};
+
+/// The longest that a connect may take, as in Go's default client. A fresh try is then likelier to
+/// succeed than more waiting.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Wraps a hyper-util connector, so that a connect that hangs is retried as unsent, and so that
+/// reports and events say how long each connect took.
 ///
-/// Put it around the TLS connector to count the handshake too.
+/// A connect fails after 30 s, or just before its attempt would time out. Put the layer around the
+/// TLS connector, to cover the handshake too.
 ///
 /// ```
 /// use hyper_util::{client::legacy::{Client, connect::HttpConnector}, rt::TokioExecutor};
@@ -48,40 +59,39 @@ impl<C> Layer<C> for ConnectTimerLayer {
 #[derive(Clone, Debug)]
 pub struct ConnectTimer<C>(C);
 
-impl<C: Service<Uri>> Service<Uri> for ConnectTimer<C> {
+impl<C: Service<Uri, Error: Into<BoxError>>> Service<Uri> for ConnectTimer<C> {
     type Response = TimedConnection<C::Response>;
-    type Error = C::Error;
+    type Error = BoxError;
     type Future = ConnectFuture<C::Future>;
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), C::Error>> {
-        self.0.poll_ready(cx)
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.0.poll_ready(cx).map_err(Into::into)
     }
 
     fn call(&mut self, uri: Uri) -> ConnectFuture<C::Future> {
         ConnectFuture {
             started: Instant::now(),
-            inner: self.0.call(uri),
+            inner: LimitedConnect::new(self.0.call(uri), CONNECT_TIMEOUT),
         }
     }
 }
 
 pin_project! {
     /// The future of [`ConnectTimer`].
-    #[derive(Debug)]
     pub struct ConnectFuture<F> {
         #[pin]
-        inner: F,
+        inner: LimitedConnect<F>,
         started: Instant,
     }
 }
 
-impl<F: Future<Output = Result<T, E>>, T, E> Future for ConnectFuture<F> {
-    type Output = Result<TimedConnection<T>, E>;
+impl<F: Future<Output = Result<T, E>>, T, E: Into<BoxError>> Future for ConnectFuture<F> {
+    type Output = Result<TimedConnection<T>, BoxError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let io = ready!(this.inner.poll(cx))?;
-        let timing = Timing {
+        let timing = ConnectTiming {
             started: *this.started,
             finished: Instant::now(),
         };
@@ -89,29 +99,51 @@ impl<F: Future<Output = Result<T, E>>, T, E> Future for ConnectFuture<F> {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Timing {
-    started: Instant,
-    finished: Instant,
+impl<F> fmt::Debug for ConnectFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectFuture").finish_non_exhaustive()
+    }
 }
 
-/// How long an attempt waited for its connection: zero for one from the pool.
-///
-/// hyper-util copies a connection's timing into every response that it carries.
-pub(crate) fn connect_time(response: &Extensions, sent: Instant) -> Option<Duration> {
-    let timing = response.get::<Timing>()?;
-    Some(
-        timing
-            .finished
-            .saturating_duration_since(timing.started.max(sent)),
-    )
+pin_project! {
+    /// A connect that fails before its attempt would time out.
+    pub(super) struct LimitedConnect<F> {
+        #[pin]
+        inner: F,
+        end: When,
+        // Boxed, since hyper-util wants a connector's future to be `Unpin`.
+        timer: Pin<Box<Timer>>,
+    }
+}
+
+impl<F> LimitedConnect<F> {
+    pub(super) fn new(inner: F, longest: Duration) -> Self {
+        Self {
+            inner,
+            end: When::after(Instant::now(), longest.min(time_left_to_connect())),
+            timer: Box::pin(Timer::default()),
+        }
+    }
+}
+
+impl<F: Future<Output = Result<T, E>>, T, E: Into<BoxError>> Future for LimitedConnect<F> {
+    type Output = Result<T, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        if let Poll::Ready(result) = this.inner.poll(cx) {
+            return Poll::Ready(result.map_err(Into::into));
+        }
+        ready!(this.timer.as_mut().poll_until(*this.end, cx));
+        Poll::Ready(Err(io::Error::from(io::ErrorKind::TimedOut).into()))
+    }
 }
 
 /// A connection that remembers how long it took to open.
 #[derive(Debug)]
 pub struct TimedConnection<T> {
     io: T,
-    timing: Timing,
+    timing: ConnectTiming,
 }
 
 impl<T: Connection> Connection for TimedConnection<T> {

@@ -5,16 +5,24 @@ use std::{
     fmt,
     pin::Pin,
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
+use bytes::Bytes;
 use http::{Extensions, Request, Response};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use reqwest::{Body, Client, ClientBuilder, RequestBuilder, ResponseBuilderExt, Url, redirect};
-use tower::{BoxError, Service};
+use tower::{BoxError, Service, util::MapFutureLayer};
+use tower_http::follow_redirect::RequestUri;
 
-use super::Redirected;
-use crate::{Error, Replay, ReplayBody, Retry, classify::FirstHop};
+use super::{Retry, connect::LimitedConnect};
+use crate::{
+    body::{Replay, ReplayBody},
+    call::Redirected,
+    classify::FirstHop,
+    report::Error,
+};
 
 tokio::task_local! {
     /// reqwest runs its redirect policy inside the request's future, which is how an attempt
@@ -47,12 +55,7 @@ impl ReqwestService {
     /// `redirects` replaces any policy set on `builder`. The service has to see each redirect:
     /// after one, a refused connection no longer shows that the request had no effect.
     pub fn new(builder: ClientBuilder, redirects: redirect::Policy) -> reqwest::Result<Self> {
-        let watched = redirect::Policy::custom(move |attempt| {
-            let _ = REDIRECTED.try_with(|redirected| redirected.set(true));
-            redirects.redirect(attempt)
-        });
-        let builder = builder.retry(reqwest::retry::never()).redirect(watched);
-        builder.build().map(Self)
+        watched_client(builder, redirects).map(Self)
     }
 
     /// The client, to make request builders with. Their own `send` goes around the layer.
@@ -80,35 +83,87 @@ impl Service<Request<Body>> for ReqwestService {
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let sending = request.try_into().map(|request| self.0.execute(request));
-        Box::pin(REDIRECTED.scope(Cell::new(false), async move {
-            let result = async { sending?.await }.await;
-            let redirected = REDIRECTED.with(Cell::get);
-            let response = result.map_err(|error| attempt_error(error, redirected))?;
-            let url = url_extension(response.url().clone());
-            let mut response = Response::from(response);
-            response.extensions_mut().extend(url);
-            if redirected {
-                response.extensions_mut().insert(Redirected);
+        Box::pin(async move {
+            match watching_redirects(async { sending?.await }).await {
+                (Ok(response), redirected) => {
+                    let url = url_extension(response.url().clone());
+                    let mut response = attempt_response(response, redirected);
+                    response.extensions_mut().extend(url);
+                    Ok(response)
+                }
+                (Err(error), redirected) => Err(attempt_error(error, redirected)),
             }
-            Ok(response)
-        }))
+        })
     }
 }
 
+/// A client that makes no retries of its own, whose redirects [`watching_redirects`] sees, and
+/// whose connects fail before their attempt would time out.
+pub(super) fn watched_client(
+    builder: ClientBuilder,
+    redirects: redirect::Policy,
+) -> reqwest::Result<Client> {
+    let watched = redirect::Policy::custom(move |attempt| {
+        let _ = REDIRECTED.try_with(|redirected| redirected.set(true));
+        redirects.redirect(attempt)
+    });
+    let limit = |connect| LimitedConnect::new(connect, Duration::MAX);
+    builder
+        .retry(reqwest::retry::never())
+        .redirect(watched)
+        .connector_layer(MapFutureLayer::new(limit))
+        .build()
+}
+
+/// The future's output, and whether a [`watched_client`] met a redirect on the way to it.
+pub(super) async fn watching_redirects<F: Future>(future: F) -> (F::Output, bool) {
+    let watching = async { (future.await, REDIRECTED.with(Cell::get)) };
+    REDIRECTED.scope(Cell::new(false), watching).await
+}
+
+/// Keeps the response's URL, and says whether it came from a later hop.
+pub(super) fn attempt_response(response: reqwest::Response, redirected: bool) -> Response<Body> {
+    let url = redirected.then(|| response.url().clone());
+    let mut response = Response::from(response);
+    // reqwest puts this on every response, where it would read as a redirect.
+    response.extensions_mut().remove::<RequestUri>();
+    if let Some(url) = url {
+        response.extensions_mut().extend(url_extension(url));
+        response.extensions_mut().insert(Redirected);
+    }
+    response
+}
+
 /// Takes the secrets out of an attempt's error, and marks it if it may prove the request unsent.
-fn attempt_error(mut error: reqwest::Error, redirected: bool) -> BoxError {
+pub(super) fn attempt_error(mut error: reqwest::Error, perhaps_redirected: bool) -> BoxError {
     // The origin stays, since a builder error without any URL is taken to be one that sent nothing.
     if let Some(url) = error.url_mut() {
-        let _ = (url.set_username(""), url.set_password(None));
-        url.set_path("");
-        url.set_query(None);
-        url.set_fragment(None);
+        cut_to_origin(url);
     }
-    if redirected {
+    if perhaps_redirected {
         error.into()
     } else {
         FirstHop(error).into()
     }
+}
+
+pub(super) fn cut_to_origin(url: &mut Url) {
+    let _ = (url.set_username(""), url.set_password(None));
+    url.set_path("");
+    url.set_query(None);
+    url.set_fragment(None);
+}
+
+/// The response that the caller gets, for a request to `url`.
+pub(super) fn final_response<R>(mut response: Response<R>, url: Url) -> reqwest::Response
+where
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + Sync + 'static,
+{
+    // Without a redirect this is the true URL, down to the fragment that `http` drops.
+    if response.extensions().get::<Redirected>().is_none() {
+        response.extensions_mut().extend(url_extension(url));
+    }
+    response.map(Body::wrap).into()
 }
 
 /// reqwest keeps a response's URL in an extension that only its builder trait can make.
@@ -120,9 +175,10 @@ fn url_extension(url: Url) -> Extensions {
         .unwrap_or_default()
 }
 
-impl<S> Retry<S>
+impl<S, R> Retry<S>
 where
-    S: Service<Request<Body>, Response = Response<Body>> + Clone + Send + 'static,
+    S: Service<Request<Body>, Response = Response<R>> + Clone + Send + 'static,
+    R: http_body::Body<Error: Into<BoxError>> + Send + Sync + 'static,
     S::Error: Into<BoxError>,
     S::Future: Send + 'static,
 {
@@ -134,7 +190,7 @@ where
     pub fn send(
         &self,
         request: RequestBuilder,
-    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S> {
+    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S, R> {
         self.send_with(request, Extensions::new())
     }
 
@@ -144,7 +200,7 @@ where
         &self,
         request: RequestBuilder,
         extensions: Extensions,
-    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S> {
+    ) -> impl Future<Output = Result<reqwest::Response, Error>> + Send + use<S, R> {
         let service = self.clone();
         let built = request.build().and_then(|request| {
             let url = request.url().clone();
@@ -154,12 +210,7 @@ where
             let (url, mut request) =
                 built.map_err(|error| Error::before_call(error.without_url().into()))?;
             request.extensions_mut().extend(extensions);
-            let mut response = service.oneshot(request).await?;
-            // Without a redirect this is the true URL, down to the fragment that `http` drops.
-            if response.extensions().get::<Redirected>().is_none() {
-                response.extensions_mut().extend(url_extension(url));
-            }
-            Ok(response.map(Body::wrap).into())
+            Ok(final_response(service.oneshot(request).await?, url))
         }
     }
 }
@@ -174,7 +225,7 @@ impl ReplayBody for Body {
         let mut cx = Context::from_waker(Waker::noop());
         let bytes = match Pin::new(&mut self).poll_frame(&mut cx) {
             Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
-            _ => bytes::Bytes::new(),
+            _ => Bytes::new(),
         };
         Replay::from_bytes(bytes, Self::from)
     }

@@ -5,7 +5,7 @@ use std::{iter, time::Duration};
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
 use http::HeaderMap;
 
-use super::{Class, Finding, Reply, items};
+use super::{Class, Reply, Verdict, items};
 
 const OK: u8 = 0;
 const INVALID_ARGUMENT: u8 = 3;
@@ -38,25 +38,25 @@ pub(super) fn failed(headers: &HeaderMap) -> bool {
 }
 
 /// Classifies a call that [`failed`]. `stated` is the wait that its HTTP headers give.
-pub(super) fn failure(headers: &HeaderMap, stated: Option<Duration>) -> Finding {
+pub(super) fn failure(headers: &HeaderMap, stated: Option<Duration>) -> Verdict {
     let hint = items(headers, PUSHBACK)
         .filter_map(pushback)
         .chain(stated)
         .chain(retry_info(headers))
         .max();
-    let finding = match grpc_status(headers) {
-        Some(UNAVAILABLE | DEADLINE_EXCEEDED) => Finding::perhaps_processed(Class::Transient),
+    let verdict = match grpc_status(headers) {
+        Some(UNAVAILABLE | DEADLINE_EXCEEDED) => Verdict::perhaps_processed(Class::Transient),
         // The code also reports a reply that was too large, after the handler ran. Only a wait
         // shows that the call was turned away.
-        Some(RESOURCE_EXHAUSTED) if hint.is_some() => Finding::unprocessed(Class::RateLimited),
-        Some(RESOURCE_EXHAUSTED) => Finding::perhaps_processed(Class::RateLimited),
+        Some(RESOURCE_EXHAUSTED) if hint.is_some() => Verdict::unprocessed(Class::RateLimited),
+        Some(RESOURCE_EXHAUSTED) => Verdict::perhaps_processed(Class::RateLimited),
         Some(
             INVALID_ARGUMENT | NOT_FOUND | ALREADY_EXISTS | PERMISSION_DENIED | FAILED_PRECONDITION
             | OUT_OF_RANGE | UNIMPLEMENTED | UNAUTHENTICATED,
-        ) => Finding::unprocessed(Class::Permanent),
-        _ => Finding::perhaps_processed(Class::Permanent),
+        ) => Verdict::unprocessed(Class::Permanent),
+        _ => Verdict::perhaps_processed(Class::Permanent),
     };
-    Finding { hint, ..finding }
+    Verdict { hint, ..verdict }
 }
 
 /// Whether the server asked for no retry, with a pushback that is negative or unreadable.

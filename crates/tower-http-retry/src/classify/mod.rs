@@ -1,84 +1,51 @@
-//! Says what happened to an attempt. Nothing here does I/O or reads a clock.
+//! Says what an attempt came to. [`attempt`] is the entry point. Nothing here does I/O or reads a
+//! clock.
 
+mod attempt;
 mod dialects;
 mod document;
 mod encoding;
 mod error;
 mod grpc;
 mod hint;
+mod llm;
+mod outcome;
 mod request;
 mod response;
+mod seen;
 #[cfg(test)]
 mod tests;
 mod time;
+mod verdict;
 
 use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, StatusCode};
 
-pub use self::error::NotSent;
 #[cfg(feature = "reqwest")]
 pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{
-    encoding::decoded,
-    error::{Cause, chain, error, is_go_away, is_refused_stream},
-    grpc::grpc_status,
+    attempt::{Beneath, Context, Observed, attempt, wants_body},
+    error::{chain, error},
     hint::exhausted_for,
+    llm::{FirstEvent, is_event_stream, is_generation},
     request::is_idempotent,
-    response::{is_stream, is_success, response, wants_body},
+    response::{is_stream, is_success},
+    seen::RetryIf,
+    verdict::Class,
 };
-
-/// What the outcome of one attempt shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Finding {
-    pub(crate) class: Class,
-    /// False only where the outcome shows that the request had no effect.
-    pub(crate) processed: bool,
-    /// The server's wait, from receipt of the head. `Duration::MAX` is one too long to hold.
-    pub(crate) hint: Option<Duration>,
-    /// The server showed that it deduplicates the request's key, which is grounds for a repeat.
-    pub(crate) invited: bool,
-    /// The response is the stored answer to an earlier request with the same key.
-    pub(crate) replayed: bool,
-}
-
-impl Finding {
-    /// The request had no effect.
-    pub(crate) const fn unprocessed(class: Class) -> Self {
-        Self {
-            class,
-            processed: false,
-            hint: None,
-            invited: false,
-            replayed: false,
-        }
-    }
-
-    /// The request may have had an effect.
-    pub(crate) const fn perhaps_processed(class: Class) -> Self {
-        Self {
-            processed: true,
-            ..Self::unprocessed(class)
-        }
-    }
-}
-
-/// The kind of outcome, by what another attempt could bring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    Success,
-    /// A fault that may pass.
-    Transient,
-    /// The caller is too fast.
-    RateLimited,
-    /// An earlier request with the same idempotency key is still running.
-    InProgress,
-    /// The idempotency key was first used for another request, which may have had an effect.
-    KeyReused,
-    /// A daily, monthly or billing quota is used up.
-    OutOfQuota,
-    Permanent,
-}
+use self::{
+    encoding::decoded,
+    error::{is_go_away, is_refused_stream},
+    grpc::grpc_status,
+    response::response,
+};
+pub use self::{
+    error::NotSent,
+    outcome::{ErrorKind, Outcome},
+    seen::Seen,
+    verdict::Verdict,
+};
 
 /// A response, with what is known of its request. It has no `Debug`, since it may hold secrets.
 #[derive(Clone, Copy)]
@@ -93,9 +60,11 @@ pub(crate) struct Reply<'a> {
     pub(crate) deduplicated: bool,
     /// An earlier attempt of this call may have been processed.
     pub(crate) after_perhaps_processed: bool,
+    /// The request only generates or embeds, at an LLM API.
+    pub(crate) generation: bool,
     /// The request was gRPC.
     pub(crate) grpc: bool,
-    /// The time left for the call.
+    /// The longest wait that the call could still make.
     pub(crate) patience: Duration,
     /// The local time at receipt, for a response without a `Date`.
     pub(crate) clock: SystemTime,

@@ -3,7 +3,7 @@
 use http::{HeaderMap, StatusCode};
 
 use super::{
-    Class, Finding, Reply,
+    Class, Reply, Verdict,
     dialects::{
         Meaning, PROBLEM, REPLAYED, RULES, Rule, SHOULD_RETRY, SHOULD_RETRY_WITH_KEY, Sign,
     },
@@ -49,18 +49,18 @@ pub(crate) fn wants_body(reply: &Reply<'_>) -> bool {
 }
 
 /// Says what a response shows about its attempt.
-pub(crate) fn response(reply: &Reply<'_>) -> Finding {
-    let finding = if is_success(reply.status, reply.headers, reply.grpc) {
-        Finding::perhaps_processed(Class::Success)
+pub(crate) fn response(reply: &Reply<'_>) -> Verdict {
+    let verdict = if is_success(reply.status, reply.headers, reply.grpc) {
+        Verdict::perhaps_processed(Class::Success)
     } else if reply.grpc && grpc::failed(reply.headers) {
         grpc::failure(reply.headers, hint::stated(reply.headers, reply.clock))
     } else {
         failure(reply)
     };
-    with_servers_word(finding, reply)
+    with_servers_word(verdict, reply)
 }
 
-fn failure(reply: &Reply<'_>) -> Finding {
+fn failure(reply: &Reply<'_>) -> Verdict {
     let document = Document::read(reply);
     let limits = Limits::read(reply.headers, reply.clock);
     let in_headers = hint::stated(reply.headers, reply.clock);
@@ -90,27 +90,27 @@ fn failure(reply: &Reply<'_>) -> Finding {
     let hint = stated.or(implied).or(rule.and_then(|rule| rule.wait));
     let fits = hint.is_some_and(|wait| wait < reply.patience);
     // A key that a layer beneath added may be another on the next attempt.
-    let deduplicated = |class| Finding {
+    let deduplicated = |class| Verdict {
         invited: reply.has_key,
-        ..Finding::perhaps_processed(class)
+        ..Verdict::perhaps_processed(class)
     };
 
-    let finding = match rule.map(|rule| rule.meaning) {
-        Some(Meaning::RateLimit) => Finding::unprocessed(Class::RateLimited),
-        Some(Meaning::RefillingQuota) if fits => Finding::unprocessed(Class::RateLimited),
+    let verdict = match rule.map(|rule| rule.meaning) {
+        Some(Meaning::RateLimit) => Verdict::unprocessed(Class::RateLimited),
+        Some(Meaning::RefillingQuota) if fits => Verdict::unprocessed(Class::RateLimited),
         Some(Meaning::RefillingQuota | Meaning::OutOfQuota) => {
-            Finding::unprocessed(Class::OutOfQuota)
+            Verdict::unprocessed(Class::OutOfQuota)
         }
-        Some(Meaning::Hopeless) => Finding::unprocessed(Class::Permanent),
-        Some(Meaning::Fault) => Finding::perhaps_processed(Class::Transient),
-        Some(Meaning::NotRun) => Finding::unprocessed(Class::Transient),
+        Some(Meaning::Hopeless) => Verdict::unprocessed(Class::Permanent),
+        Some(Meaning::Fault) => Verdict::perhaps_processed(Class::Transient),
+        Some(Meaning::NotRun) => Verdict::unprocessed(Class::Transient),
         Some(Meaning::Unconfirmed) => deduplicated(Class::Transient),
         Some(Meaning::InProgress) => deduplicated(Class::InProgress),
-        Some(Meaning::KeyReused) => Finding::perhaps_processed(Class::KeyReused),
-        Some(Meaning::PartlyApplied) => Finding::perhaps_processed(by_status(reply, false).class),
+        Some(Meaning::KeyReused) => Verdict::perhaps_processed(Class::KeyReused),
+        Some(Meaning::PartlyApplied) => Verdict::perhaps_processed(by_status(reply, false).class),
         None => by_status(reply, in_headers.is_some()),
     };
-    Finding { hint, ..finding }
+    Verdict { hint, ..verdict }
 }
 
 fn rules_for(reply: &Reply<'_>) -> impl Iterator<Item = &'static Rule> {
@@ -122,49 +122,51 @@ fn rules_for(reply: &Reply<'_>) -> impl Iterator<Item = &'static Rule> {
 
 /// Only a rejection shows that a request was not processed. A wait says when to come back, and no
 /// more: Varnish sends 503 with `Retry-After` when its backend dies in mid-request.
-fn by_status(reply: &Reply<'_>, states_wait: bool) -> Finding {
+fn by_status(reply: &Reply<'_>, states_wait: bool) -> Verdict {
     // Any other 409 is the handler's own, and would be the same on each attempt.
     let is_running = reply.deduplicated
         && (states_wait || reply.after_perhaps_processed)
         && !says(reply.headers, SHOULD_RETRY, "false");
     match reply.status.as_u16() {
-        429 => Finding::unprocessed(Class::RateLimited),
-        409 if is_running => Finding::perhaps_processed(Class::InProgress),
-        421 | 425 | 529 => Finding::unprocessed(Class::Transient),
-        408 | 500 | 502..=504 | 520..=524 => Finding::perhaps_processed(Class::Transient),
+        429 => Verdict::unprocessed(Class::RateLimited),
+        409 if is_running => Verdict::perhaps_processed(Class::InProgress),
+        421 | 425 | 529 => Verdict::unprocessed(Class::Transient),
+        408 | 500 | 502..=504 | 520..=524 => Verdict::perhaps_processed(Class::Transient),
+        // The vendors' SDKs take a 409 for a lock that timed out, and any 5xx for a passing fault.
+        409 | 500.. if reply.generation => Verdict::perhaps_processed(Class::Transient),
         // 499 is no rejection: it reports work that was cancelled.
-        400..=498 => Finding::unprocessed(Class::Permanent),
-        _ => Finding::perhaps_processed(Class::Permanent),
+        400..=498 => Verdict::unprocessed(Class::Permanent),
+        _ => Verdict::perhaps_processed(Class::Permanent),
     }
 }
 
 /// Applies what the server says outright about a retry. "No" outranks "yes".
-fn with_servers_word(mut finding: Finding, reply: &Reply<'_>) -> Finding {
-    finding.replayed = says(reply.headers, REPLAYED, "true");
+fn with_servers_word(mut verdict: Verdict, reply: &Reply<'_>) -> Verdict {
+    verdict.replayed = says(reply.headers, REPLAYED, "true");
     let declined = says(reply.headers, SHOULD_RETRY, "false");
 
     // An idempotency layer stores even these refusals, since the handler may have had an effect
     // before it sent one, and marks them so.
-    let may_be_stored = finding.class == Class::RateLimited && reply.grpc
+    let may_be_stored = verdict.class == Class::RateLimited && reply.grpc
         || matches!(reply.status.as_u16(), 408 | 429 | 500..);
-    finding.processed |= finding.replayed || declined && may_be_stored;
+    verdict.processed |= verdict.replayed || declined && may_be_stored;
 
     if matches!(
-        finding.class,
+        verdict.class,
         Class::Success | Class::OutOfQuota | Class::KeyReused
     ) {
-        return finding;
+        return verdict;
     }
-    if finding.replayed || declined || grpc::forbids_retry(reply) {
-        finding.class = Class::Permanent;
-        finding.invited = false;
+    if verdict.replayed || declined || grpc::forbids_retry(reply) {
+        verdict.class = Class::Permanent;
+        verdict.invited = false;
     } else if says(reply.headers, SHOULD_RETRY, "true") {
-        finding.invited |= reply.has_key && says(reply.headers, SHOULD_RETRY_WITH_KEY, "true");
-        if finding.class == Class::Permanent {
-            finding.class = Class::Transient;
+        verdict.invited |= reply.has_key && says(reply.headers, SHOULD_RETRY_WITH_KEY, "true");
+        if verdict.class == Class::Permanent {
+            verdict.class = Class::Transient;
         }
     }
-    finding
+    verdict
 }
 
 /// Whether one of the `names` headers holds `word`.

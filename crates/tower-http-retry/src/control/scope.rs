@@ -9,7 +9,7 @@ use std::{
 
 use http::{HeaderName, header};
 
-use crate::prepare::Snapshot;
+use crate::{policy::Account, request::Snapshot};
 
 /// The headers by which servers tell one account from another.
 static CREDENTIALS: [HeaderName; 9] = [
@@ -62,6 +62,9 @@ impl Target<'_> {
             let authority = authority.strip_suffix(default_port).unwrap_or(authority);
             let mut hasher = self.keys.build_hasher();
             secure.hash(&mut hasher);
+            if authority.is_empty() {
+                self.head.service_id().hash(&mut hasher);
+            }
             for chunk in authority.as_bytes().chunks(32) {
                 let lower = &mut [0; 32][..chunk.len()];
                 lower.copy_from_slice(chunk);
@@ -77,6 +80,10 @@ impl Target<'_> {
         *self.account.get_or_init(|| {
             let mut hasher = self.keys.build_hasher();
             self.origin().hash(&mut hasher);
+            if let Some(account) = self.head.extension::<Account>() {
+                account.hash(&mut hasher);
+                return hasher.finish();
+            }
             for value in CREDENTIALS.iter().filter_map(|name| self.head.header(name)) {
                 without_signature(value).hash(&mut hasher);
             }

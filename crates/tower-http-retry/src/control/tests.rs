@@ -20,6 +20,7 @@ const DEFAULTS: Options = Options {
     pacer: true,
     fail_fast: false,
     hedge: None,
+    callers: Callers::Unknown,
 };
 
 /// A control and its clock.

@@ -71,19 +71,6 @@ impl Waiter {
         }
     }
 
-    /// Moves the turn out of a waiter that has said "go". Drop it as the attempt is sent.
-    pub(crate) fn take_turn(&mut self) -> Self {
-        let visit = Visit {
-            place: self.visit.place.take(),
-            ..self.visit
-        };
-        Self {
-            queues: Arc::clone(&self.queues),
-            visit,
-            ..*self
-        }
-    }
-
     pub(crate) fn gate(&self) -> Gate {
         match self.budget {
             Some(_) => Gate::Budget,

@@ -1,32 +1,70 @@
 //! What the caller of a failed call should do next.
 
-use super::Grounds;
+use std::time::Duration;
+
+use http::Method;
+use tokio::time::Instant;
+
+use super::{Grounds, State, StopReason};
 use crate::{
-    Failure, Outcome, StopReason,
-    classify::{Class, Finding},
+    classify::{Class, Outcome},
+    time::HORIZON,
 };
 
-/// `last` is the last attempt, with what it showed, and `may_have_applied` is about all of them.
-pub(crate) fn failure(
-    reason: StopReason,
-    (last, finding): (Option<Outcome>, Finding),
-    may_have_applied: bool,
-    grounds: Grounds,
-) -> Option<Failure> {
-    // A 4xx counts as processed when it is the stored answer to an earlier attempt, which settles
-    // what became of that. The exceptions may have been sent in the middle of the work.
-    let is_settled = grounds == Grounds::Deduplicated
-        && finding.processed
-        && finding.class != Class::KeyReused
-        && matches!(last, Some(Outcome::Status(status))
-            if status.is_client_error() && !matches!(status.as_u16(), 408 | 409 | 429));
-    let is_unknown = may_have_applied && grounds != Grounds::Idempotent && !is_settled;
-    Some(match reason {
-        _ if reason.is_success() => return None,
-        _ if is_unknown => Failure::OutcomeUnknown,
-        StopReason::OutOfQuota => Failure::OutOfQuota,
-        StopReason::NotSendable => Failure::Permanent,
-        _ if finding.class == Class::Permanent => Failure::Permanent,
-        _ => Failure::Transient,
-    })
+/// A failed call, sorted by what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Failure {
+    /// Try again later.
+    Transient,
+    /// Change the request or the set-up first.
+    Permanent,
+    /// Come back when the quota is renewed.
+    OutOfQuota,
+    /// It may have taken effect. Find out, or send it again only under the same key.
+    OutcomeUnknown,
+}
+
+impl State {
+    pub(crate) fn failure(
+        &self,
+        reason: StopReason,
+        grounds: Grounds,
+        method: &Method,
+    ) -> Option<Failure> {
+        Some(match reason {
+            _ if reason.is_success() => return None,
+            _ if self.is_outcome_unknown(grounds, method) => Failure::OutcomeUnknown,
+            StopReason::OutOfQuota => Failure::OutOfQuota,
+            StopReason::NotSendable => Failure::Permanent,
+            _ if self.verdict.class == Class::Permanent => Failure::Permanent,
+            _ => Failure::Transient,
+        })
+    }
+
+    fn is_outcome_unknown(&self, grounds: Grounds, method: &Method) -> bool {
+        let last = self.last_outcome();
+        // The stored answer to an earlier attempt settles what became of it. The exceptions may
+        // have been sent in the middle of the work.
+        let is_settled = self.verdict.replayed
+            && matches!(last, Some(Outcome::Status(status))
+                if status.is_client_error() && !matches!(status.as_u16(), 408 | 409 | 429));
+        // A DELETE that gets 404, say, after an attempt whose answer was lost.
+        let may_be_own_doing = self.earlier_may_have_applied
+            && !method.is_safe()
+            && self.verdict.class == Class::Permanent
+            && last.and_then(Outcome::status).is_some();
+        match grounds {
+            // A new key would make a second payment.
+            _ if self.verdict.class == Class::KeyReused => true,
+            Grounds::Idempotent => may_be_own_doing && !is_settled,
+            Grounds::Deduplicated if is_settled => false,
+            _ => self.may_have_applied(),
+        }
+    }
+
+    /// When to come back, if the server said. A hint to the other attempt of a hedge still stands.
+    pub(crate) fn retry_after(&self, now: Instant) -> Option<Duration> {
+        let left = Some(self.not_before.left(now)).filter(|left| !left.is_zero());
+        self.verdict.hint.max(left).map(|wait| wait.min(HORIZON))
+    }
 }

@@ -1,57 +1,135 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::*;
-use crate::{Failure, Verified, settings::Hook};
+use http::{Method, Request, StatusCode};
+use tokio::time::Instant;
+
+use super::{state::LEAST_ROOM, *};
+use crate::{
+    classify::{Class, ErrorKind, Outcome, Verdict},
+    policy::{Backoff, MaxAttempts, Settings},
+    time::{HORIZON, When},
+};
 
 const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-/// A first attempt that was refused, with all the time in the world.
-fn facts() -> Facts {
-    Facts {
-        finding: Finding::unprocessed(Class::Transient),
-        attempts: 1,
-        grounds: Grounds::None,
-        replayable: true,
-        hint_left: Duration::ZERO,
-        time_left: Duration::MAX,
-        room: secs(1),
-        retention_left: Duration::MAX,
+const REJECTED: Verdict = Verdict::unprocessed(Class::Transient);
+const AT_ONCE: Decision = Decision::Wait(Duration::ZERO);
+const TOO_LONG: Decision = Decision::Stop(StopReason::WaitTooLong);
+
+/// A call, driven by hand.
+struct Call {
+    state: State,
+    settings: Settings,
+    facts: Facts,
+    now: Instant,
+}
+
+fn call() -> Call {
+    call_with(|_| {})
+}
+
+fn call_within(time: Duration) -> Call {
+    call_with(|settings| settings.deadline = Some(time))
+}
+
+fn call_with(change: impl FnOnce(&mut Settings)) -> Call {
+    let (mut settings, now) = (Settings::default(), Instant::now());
+    change(&mut settings);
+    let limits = Limits::new(&settings, &Request::new(()).into_parts().0, false, now);
+    Call {
+        state: State::new(limits, now),
+        settings,
+        facts: Facts {
+            grounds: Grounds::None,
+            key_retention: None,
+            is_replayable: true,
+            can_verify: false,
+            is_shut_down: false,
+            stopped_beneath: None,
+            random: 0.0,
+        },
+        now,
     }
 }
 
-fn hinted(hint: Duration) -> Facts {
-    let mut facts = facts();
-    facts.finding.hint = Some(hint);
-    facts.hint_left = hint;
-    facts
-}
+impl Call {
+    fn ends(mut self, outcome: Outcome, verdict: Verdict, took: Duration) -> Self {
+        let sent = self.now;
+        let number = self.state.on_send(sent);
+        self.now += took;
+        let attempt = Attempt::new(number, outcome, took);
+        self.state.on_end(attempt, verdict, (sent, self.now));
+        self
+    }
 
-fn with_defaults(facts: Facts, dice: f64) -> Decision {
-    decide(&facts, &Settings::default(), dice)
+    fn gets_status(self, status: u16, verdict: Verdict) -> Self {
+        let status = StatusCode::from_u16(status).unwrap();
+        self.ends(Outcome::Status(status), verdict, Duration::ZERO)
+    }
+
+    fn gets(self, verdict: Verdict) -> Self {
+        self.gets_status(503, verdict)
+    }
+
+    fn gets_after(self, took: Duration, verdict: Verdict) -> Self {
+        self.ends(Outcome::Status(StatusCode::BAD_GATEWAY), verdict, took)
+    }
+
+    fn excused(mut self) -> Self {
+        self.state.on_excused(&self.settings);
+        self
+    }
+
+    fn sleeps(mut self, time: Duration) -> Self {
+        self.now += time;
+        self.state.on_slept(time);
+        self
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Facts)) -> Self {
+        change(&mut self.facts);
+        self
+    }
+
+    fn on(self, grounds: Grounds) -> Self {
+        self.with(|facts| facts.grounds = grounds)
+    }
+
+    fn decide(&self, random: f64) -> Decision {
+        let facts = Facts {
+            random,
+            ..self.facts
+        };
+        self.state.decide(&facts, &self.settings, self.now)
+    }
+
+    fn failure(&self, reason: StopReason, method: Method) -> Option<Failure> {
+        self.state.failure(reason, self.facts.grounds, &method)
+    }
 }
 
 #[test]
 fn only_what_may_pass_is_worth_another_attempt() {
     for (class, expected) in [
-        (Class::Transient, Decision::Wait(Duration::ZERO)),
-        (Class::RateLimited, Decision::Wait(Duration::ZERO)),
-        (Class::InProgress, Decision::Wait(Duration::ZERO)),
+        (Class::Transient, AT_ONCE),
+        (Class::RateLimited, AT_ONCE),
+        (Class::InProgress, AT_ONCE),
+        (Class::Success, Decision::Stop(StopReason::Succeeded)),
         (Class::OutOfQuota, Decision::Stop(StopReason::OutOfQuota)),
+        (Class::KeyReused, Decision::Stop(StopReason::KeyReused)),
         (Class::Permanent, Decision::Stop(StopReason::NotRetryable)),
     ] {
-        let finding = Finding::unprocessed(class);
-        assert_eq!(with_defaults(Facts { finding, ..facts() }, 0.0), expected);
+        assert_eq!(
+            call().gets(Verdict::unprocessed(class)).decide(0.0),
+            expected
+        );
     }
 }
 
 #[test]
-fn what_may_have_been_processed_needs_grounds_or_a_verdict() {
-    let verifying = Settings {
-        verify: Some(Hook(Arc::new(|_| Box::pin(async { Verified::Unknown })))),
-        ..Settings::default()
-    };
+fn what_may_have_been_processed_needs_grounds_or_verifying() {
     for (grounds, invited, is_safe) in [
         (Grounds::Idempotent, false, true),
         (Grounds::Deduplicated, false, true),
@@ -59,58 +137,69 @@ fn what_may_have_been_processed_needs_grounds_or_a_verdict() {
         (Grounds::None, false, false),
         (Grounds::Forbidden, true, false),
     ] {
-        let finding = Finding {
+        let verdict = Verdict {
             invited,
-            ..Finding::perhaps_processed(Class::Transient)
-        };
-        let facts = Facts {
-            finding,
-            grounds,
-            ..facts()
+            ..Verdict::retry()
         };
         let (plain, verified) = match is_safe {
-            true => (
-                Decision::Wait(Duration::ZERO),
-                Decision::Wait(Duration::ZERO),
-            ),
+            true => (AT_ONCE, AT_ONCE),
             false => (Decision::Stop(StopReason::NotRepeatable), Decision::Verify),
         };
-        assert_eq!(with_defaults(facts, 0.0), plain);
-        assert_eq!(decide(&facts, &verifying, 0.0), verified);
+        let call = call().on(grounds).gets(verdict);
+        assert_eq!(call.decide(0.0), plain);
+        let mut call = call.with(|facts| facts.can_verify = true);
+        assert_eq!(call.decide(0.0), verified);
+        call.state.on_not_applied();
+        assert_eq!(call.decide(0.0), AT_ONCE);
     }
-    let unprocessed = Facts {
-        grounds: Grounds::Forbidden,
-        ..facts()
-    };
     assert_eq!(
-        with_defaults(unprocessed, 0.0),
-        Decision::Wait(Duration::ZERO)
+        call().on(Grounds::Forbidden).gets(REJECTED).decide(0.0),
+        AT_ONCE
     );
 }
 
 #[test]
-fn attempts_and_bodies_run_out() {
-    let stop = |facts| with_defaults(facts, 0.5);
+fn attempts_bodies_and_the_layer_run_out() {
+    let third = call().gets(REJECTED).gets(REJECTED).gets(REJECTED);
+    assert_eq!(third.decide(0.5), Decision::Wait(secs(1)));
     assert_eq!(
-        stop(Facts {
-            attempts: 3,
-            ..facts()
-        }),
-        Decision::Wait(secs(1))
+        third.gets(REJECTED).decide(0.5),
+        Decision::Stop(StopReason::MaxAttempts)
+    );
+    let stop = |change: fn(&mut Facts)| call().gets(REJECTED).with(change).decide(0.5);
+    assert_eq!(
+        stop(|facts| facts.is_replayable = false),
+        Decision::Stop(StopReason::NotReplayable)
     );
     assert_eq!(
-        stop(Facts {
-            attempts: 4,
-            ..facts()
-        }),
+        stop(|facts| facts.is_shut_down = true),
+        Decision::Stop(StopReason::Shutdown)
+    );
+    assert_eq!(
+        stop(|facts| facts.stopped_beneath = Some(StopReason::KeyExpired)),
+        Decision::Stop(StopReason::KeyExpired)
+    );
+}
+
+#[test]
+fn only_a_hard_cap_counts_excused_attempts() {
+    let running = Verdict::unprocessed(Class::InProgress);
+    let after = |attempts, max| {
+        let call = call_with(|settings| settings.max_attempts = max);
+        (0..attempts).fold(call, |call, _| call.gets(running).excused())
+    };
+    assert_eq!(
+        after(4, MaxAttempts::Hard(4)).decide(0.0),
         Decision::Stop(StopReason::MaxAttempts)
     );
     assert_eq!(
-        stop(Facts {
-            replayable: false,
-            ..facts()
-        }),
-        Decision::Stop(StopReason::NotReplayable)
+        after(3, MaxAttempts::Soft(4)).decide(1.0),
+        Decision::Wait(secs(2))
+    );
+    assert_eq!(after(4, MaxAttempts::Soft(4)).decide(0.0), AT_ONCE);
+    assert_eq!(
+        after(5, MaxAttempts::Soft(4)).decide(0.0),
+        Decision::Wait(secs(1) / 10)
     );
 }
 
@@ -124,105 +213,117 @@ fn the_ceiling_doubles_up_to_the_cap_and_never_wraps() {
         Backoff::exponential(secs(9), secs(2)).range(1),
         (secs(0), secs(2))
     );
-    assert_eq!(
-        Backoff::exponential(Duration::MAX, Duration::MAX)
-            .range(200)
-            .1,
-        Duration::MAX
-    );
+    let from_least = Backoff::exponential(Duration::from_nanos(1), Duration::MAX);
+    assert_eq!(from_least.range(200).1, Duration::MAX);
 }
 
 #[test]
 fn jitter_on_a_hint_only_adds_and_at_most_a_fifth() {
-    assert_eq!(
-        with_defaults(hinted(secs(10)), 0.0),
-        Decision::Wait(secs(10))
-    );
-    assert_eq!(
-        with_defaults(hinted(secs(10)), 0.5),
-        Decision::Wait(secs(11))
-    );
-    assert_eq!(
-        with_defaults(hinted(secs(10)), 1.0),
-        Decision::Wait(secs(12))
-    );
+    let call = call().gets(REJECTED.after(secs(10)));
+    let waits = [0.0, 0.5, 1.0].map(|random| call.decide(random));
+    assert_eq!(waits, [10, 11, 12].map(|wait| Decision::Wait(secs(wait))));
 }
 
 #[test]
 fn jitter_leaves_most_of_the_spare_time_and_a_hint_is_never_shortened() {
+    // The attempt took a second, and so the next is given one.
     let within = |time_left| {
-        with_defaults(
-            Facts {
-                time_left,
-                ..hinted(secs(10))
-            },
-            1.0,
-        )
+        let call = call_within(time_left + secs(1));
+        call.gets_after(secs(1), REJECTED.after(secs(10)))
+            .decide(1.0)
     };
     assert_eq!(within(secs(15)), Decision::Wait(secs(11)));
     assert_eq!(within(secs(11)), Decision::Wait(secs(10)));
+    assert_eq!(within(secs(21) / 2), TOO_LONG);
+}
+
+#[test]
+fn a_hint_too_long_to_hold_stops_the_call_and_overflows_nothing() {
+    let call = call_within(Duration::MAX).gets(REJECTED.after(Duration::MAX));
+    assert_eq!(call.decide(0.0), TOO_LONG);
+    assert_eq!(call.state.retry_after(call.now), Some(HORIZON));
+}
+
+#[test]
+fn a_call_with_no_limit_waits_two_minutes_in_all() {
+    let after_100_s = |call: Call, hint| {
+        let mut call = call.gets(REJECTED).sleeps(secs(60));
+        call.state.budget_wait = secs(15);
+        call.state.pacer_wait = secs(25);
+        call.gets(REJECTED.after(secs(hint)))
+    };
+    let fits = after_100_s(call(), 20);
+    assert_eq!(fits.decide(1.0), Decision::Wait(secs(20)));
+    assert_eq!(fits.state.patience(fits.now), secs(20));
+    assert_eq!(fits.state.latest_start(None, fits.now), fits.now + secs(20));
+    assert_eq!(after_100_s(call(), 21).decide(0.0), TOO_LONG);
+    let limited = call_with(|settings| settings.max_elapsed = Some(secs(300)));
     assert_eq!(
-        within(secs(21) / 2),
-        Decision::Stop(StopReason::WaitTooLong)
+        after_100_s(limited, 21).decide(0.0),
+        Decision::Wait(secs(21))
     );
+}
+
+#[test]
+fn a_call_with_no_limit_has_ten_minutes_or_its_attempt_timeout() {
+    for (attempt_timeout, expected) in [(None, 600), (Some(secs(5)), 600), (Some(secs(900)), 900)] {
+        let call = call_with(|settings| settings.attempt_timeout = attempt_timeout);
+        assert_eq!(call.state.end(), When::Never);
+        let call = call.gets(REJECTED);
+        assert_eq!(call.state.end(), When::At(call.now + secs(expected)));
+    }
+}
+
+#[test]
+fn a_limit_that_has_passed_is_the_reason_only_without_a_response() {
+    let timed_out = Outcome::Error(ErrorKind::Deadline);
+    let call = call_within(secs(1)).ends(timed_out, Verdict::retry(), secs(1));
+    assert_eq!(call.decide(0.0), Decision::Stop(StopReason::Deadline));
     assert_eq!(
-        with_defaults(hinted(Duration::MAX), 0.0),
-        Decision::Stop(StopReason::WaitTooLong)
+        call_within(secs(1))
+            .gets_after(secs(1), REJECTED)
+            .decide(0.0),
+        TOO_LONG
     );
 }
 
 #[test]
 fn after_a_slow_failure_only_a_harmless_request_takes_its_chance() {
     let after = |grounds, hint, time_left| {
-        with_defaults(
-            Facts {
-                grounds,
-                time_left,
-                room: secs(61),
-                ..hinted(hint)
-            },
-            0.0,
-        )
+        let call = call_within(secs(61) + time_left).on(grounds);
+        call.gets_after(secs(61), REJECTED.after(hint)).decide(0.0)
     };
-    let too_long = Decision::Stop(StopReason::WaitTooLong);
     assert_eq!(
         after(Grounds::Idempotent, secs(30), secs(60)),
         Decision::Wait(secs(30))
     );
-    assert_eq!(after(Grounds::Idempotent, secs(31), secs(60)), too_long);
+    assert_eq!(after(Grounds::Idempotent, secs(31), secs(60)), TOO_LONG);
     assert_eq!(
         after(Grounds::Idempotent, secs(0), LEAST_ROOM / 2),
-        too_long
+        TOO_LONG
     );
-    assert_eq!(after(Grounds::Deduplicated, secs(0), secs(60)), too_long);
+    assert_eq!(after(Grounds::Deduplicated, secs(0), secs(60)), TOO_LONG);
 }
 
 #[test]
 fn max_retry_after_bounds_hints_and_not_backoff() {
-    let settings = Settings {
-        max_retry_after: secs(5),
-        ..Settings::default()
+    let after = |verdict| {
+        let call = call_with(|settings| {
+            settings.max_retry_after = secs(5);
+            settings.backoff = Backoff::fixed(secs(7));
+        });
+        call.gets(verdict).decide(0.0)
     };
-    assert_eq!(
-        decide(&hinted(secs(5)), &settings, 0.0),
-        Decision::Wait(secs(5))
-    );
-    assert_eq!(
-        decide(&hinted(secs(6)), &settings, 0.0),
-        Decision::Stop(StopReason::WaitTooLong)
-    );
+    assert_eq!(after(REJECTED), Decision::Wait(secs(7)));
+    assert_eq!(after(REJECTED.after(secs(5))), Decision::Wait(secs(7)));
+    assert_eq!(after(REJECTED.after(secs(6))), TOO_LONG);
 }
 
 #[test]
 fn a_wait_ends_while_the_upstream_still_knows_the_key() {
-    let keeping = |retention_left| {
-        with_defaults(
-            Facts {
-                retention_left,
-                ..hinted(secs(10))
-            },
-            0.5,
-        )
+    let keeping = |retention| {
+        let call = call().with(|facts| facts.key_retention = Some(retention));
+        call.gets(REJECTED.after(secs(10))).decide(0.5)
     };
     assert_eq!(keeping(secs(11)), Decision::Wait(secs(21) / 2));
     assert_eq!(keeping(secs(10)), Decision::Stop(StopReason::KeyExpired));
@@ -231,18 +332,93 @@ fn a_wait_ends_while_the_upstream_still_knows_the_key() {
 #[test]
 fn the_stop_reason_outranks_the_last_attempt_in_saying_what_to_do_next() {
     for (reason, expected) in [
-        (StopReason::OutOfQuota, Failure::OutOfQuota),
-        (StopReason::NotSendable, Failure::Permanent),
-        (StopReason::MaxAttempts, Failure::Transient),
+        (StopReason::OutOfQuota, Some(Failure::OutOfQuota)),
+        (StopReason::NotSendable, Some(Failure::Permanent)),
+        (StopReason::MaxAttempts, Some(Failure::Transient)),
+        (StopReason::Verified, None),
     ] {
-        let last = (None, Finding::unprocessed(Class::Transient));
-        assert_eq!(failure(reason, last, false, Grounds::None), Some(expected));
+        assert_eq!(
+            call().gets(REJECTED).failure(reason, Method::POST),
+            expected
+        );
     }
 }
 
 #[test]
-fn an_origin_has_neither_path_nor_query() {
-    assert!(Origin::parse("https://api.test/").is_some());
-    assert!(Origin::parse("https://api.test/v1").is_none());
-    assert!(Origin::parse("https://api.test/?v=1").is_none());
+fn a_rejection_that_an_earlier_attempt_may_have_caused_settles_nothing() {
+    let not_found = Verdict::unprocessed(Class::Permanent);
+    let stored = Verdict {
+        replayed: true,
+        ..Verdict::stop()
+    };
+    let (unknown, permanent) = (Failure::OutcomeUnknown, Failure::Permanent);
+    for (grounds, method, first, (status, last), expected) in [
+        (
+            Grounds::Idempotent,
+            Method::DELETE,
+            Verdict::retry(),
+            (404, not_found),
+            unknown,
+        ),
+        (
+            Grounds::Idempotent,
+            Method::DELETE,
+            REJECTED,
+            (404, not_found),
+            permanent,
+        ),
+        (
+            Grounds::Idempotent,
+            Method::GET,
+            Verdict::retry(),
+            (404, not_found),
+            permanent,
+        ),
+        (
+            Grounds::Idempotent,
+            Method::PUT,
+            Verdict::retry(),
+            (503, REJECTED),
+            Failure::Transient,
+        ),
+        (
+            Grounds::Idempotent,
+            Method::PUT,
+            Verdict::retry(),
+            (402, stored),
+            permanent,
+        ),
+        (
+            Grounds::Deduplicated,
+            Method::POST,
+            Verdict::retry(),
+            (400, not_found),
+            unknown,
+        ),
+        (
+            Grounds::Deduplicated,
+            Method::POST,
+            Verdict::retry(),
+            (402, stored),
+            permanent,
+        ),
+        (
+            Grounds::Deduplicated,
+            Method::POST,
+            Verdict::retry(),
+            (409, stored),
+            unknown,
+        ),
+        (
+            Grounds::Deduplicated,
+            Method::POST,
+            Verdict::retry(),
+            (500, stored),
+            unknown,
+        ),
+    ] {
+        let call = call().on(grounds).gets(first).gets_status(status, last);
+        let failure = call.failure(StopReason::NotRetryable, method.clone());
+        assert_eq!(failure, Some(expected), "{grounds:?} {method} {status}");
+    }
 }

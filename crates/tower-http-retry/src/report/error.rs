@@ -1,12 +1,13 @@
 use std::{error::Error as StdError, fmt, io, time::Duration};
 
+use http::Method;
 use tower::BoxError;
 
-use super::{Failure, Report, StopReason};
+use super::Report;
 use crate::{
-    adapters::grpc,
-    classify::{self, Cause, Class},
-    prepare::Snapshot,
+    body::MakeStatus,
+    classify::{self, Class, ErrorKind},
+    decide::{Failure, StopReason},
 };
 
 /// A call that ended without a response.
@@ -24,110 +25,48 @@ struct Inner {
     source: Option<BoxError>,
 }
 
-/// Why there was no response.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// No connection was made: DNS, TCP or TLS failed.
-    Connect,
-    /// The connection or stream broke, or the peer refused the stream.
-    Transport,
-    /// One attempt ran out of time: by `attempt_timeout`, or by a timeout beneath the layer.
-    AttemptTimeout,
-    /// The call's deadline passed.
-    Deadline,
-    /// The call's `max_elapsed` passed.
-    MaxElapsed,
-    /// The caller's own request body failed.
-    RequestBody,
-    /// The request was turned away in this process, by load shedding or `fail_fast`.
-    Rejected,
-    /// An error of a type that the layer does not know.
-    Other,
-}
-
-impl ErrorKind {
-    /// A short, stable name, for a metric's label.
-    pub fn as_str(self) -> &'static str {
-        self.names().0
-    }
-
-    /// Whether time ran out, in any of the three ways. A gateway answers these with 504.
-    pub fn is_timeout(self) -> bool {
-        matches!(
-            self,
-            Self::AttemptTimeout | Self::Deadline | Self::MaxElapsed
-        )
-    }
-
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Connect => ("connect", "could not connect"),
-            Self::Transport => ("transport", "connection lost"),
-            Self::AttemptTimeout => ("timeout", "attempt timed out"),
-            Self::Deadline => ("deadline", "no response by the deadline"),
-            Self::MaxElapsed => ("max_elapsed", "no response within `max_elapsed`"),
-            Self::RequestBody => ("request_body", "request body failed"),
-            Self::Rejected => ("rejected", "rejected locally"),
-            Self::Other => ("_OTHER", "client error"),
-        }
-    }
-
-    /// The kind for a call that stopped with no error of the inner service to show.
-    pub(crate) fn of_stop(reason: StopReason) -> Self {
-        match reason {
-            StopReason::Deadline => Self::Deadline,
-            StopReason::MaxElapsed => Self::MaxElapsed,
-            _ => Self::Rejected,
-        }
-    }
-
-    pub(crate) fn of_cause(cause: Cause) -> Self {
-        match cause {
-            Cause::Connect => Self::Connect,
-            Cause::Timeout => Self::AttemptTimeout,
-            Cause::Transport => Self::Transport,
-            Cause::RequestBody => Self::RequestBody,
-            Cause::Overloaded => Self::Rejected,
-            Cause::Other => Self::Other,
-        }
-    }
-}
-
-impl fmt::Display for ErrorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.names().1)
-    }
-}
-
 impl Error {
     pub(crate) fn new(
         kind: ErrorKind,
         source: Option<BoxError>,
         report: Report,
-        head: &Snapshot,
-        is_grpc: bool,
+        method: &Method,
     ) -> Self {
-        let target = match head.scheme() {
-            "" => head.method().to_string(),
-            scheme => format!("{} {scheme}://{}", head.method(), head.authority()),
-        };
-        let mut error = Self(Box::new(Inner {
+        let target = format!("{method} {}", report.origin).trim_end().to_owned();
+        Self(Box::new(Inner {
             kind,
             report,
             target,
             source,
-        }));
+        }))
+    }
+
+    /// Gives tonic its `Status`.
+    pub(crate) fn with_status(mut self, make_status: Option<MakeStatus>) -> Self {
         // For the other kinds tonic knows better than we do what the inner error means.
-        if is_grpc && !matches!(kind, ErrorKind::RequestBody | ErrorKind::Other) {
-            let message = error.to_string();
-            error.0.source = Some(grpc::status(
+        let kind = self.0.kind;
+        if let Some(make_status) = make_status
+            && !matches!(kind, ErrorKind::RequestBody | ErrorKind::Other)
+        {
+            let message = self.to_string();
+            self.0.source = Some(make_status(
                 kind.is_timeout(),
                 message,
-                error.0.source.take(),
+                self.0.source.take(),
             ));
         }
-        error
+        self
+    }
+
+    /// Puts among the sources what reqwest's `is_timeout` looks for.
+    #[cfg(feature = "reqwest-middleware")]
+    pub(crate) fn with_timed_out_source(mut self) -> Self {
+        let timed_out = match self.0.source.take() {
+            Some(source) => io::Error::new(io::ErrorKind::TimedOut, source),
+            None => io::ErrorKind::TimedOut.into(),
+        };
+        self.0.source = Some(timed_out.into());
+        self
     }
 
     /// An error from before there was a call to report on.
@@ -141,6 +80,7 @@ impl Error {
             elapsed: Duration::ZERO,
             budget_wait: Duration::ZERO,
             pacer_wait: Duration::ZERO,
+            origin: String::new(),
             request_id: super::events::random_id(),
             key: None,
         };
@@ -152,8 +92,9 @@ impl Error {
         }))
     }
 
-    /// The error of a retry layer beneath, if `error` is one or was caused by one.
-    pub(crate) fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
+    /// The layer's error, if `error` is one or was caused by one. This is how to get at the
+    /// [`Report`] once an SDK or a middleware client has wrapped it.
+    pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
         classify::chain(error).find_map(|cause| cause.downcast_ref())
     }
 
@@ -169,9 +110,11 @@ impl Error {
 
     /// The cause in words that cannot hold a secret.
     fn detail(&self) -> Option<String> {
-        let (cause, finding) = classify::error(self.source()?);
-        if cause == Cause::Connect && finding.class == Class::Permanent {
-            return Some("the certificate, the TLS set-up or the URL is not valid".to_owned());
+        let (kind, verdict) = classify::error(self.source()?);
+        if kind == ErrorKind::Connect && verdict.class == Class::Permanent {
+            return Some(
+                "the certificate, the TLS or proxy set-up, or the URL is not valid".to_owned(),
+            );
         }
         let io = classify::chain(self).find_map(|cause| cause.downcast_ref::<io::Error>())?;
         (io.kind() != io::ErrorKind::Other).then(|| io.kind().to_string())

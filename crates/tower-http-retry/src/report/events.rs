@@ -6,8 +6,13 @@ use http::{HeaderName, StatusCode};
 use tower_http::request_id::RequestId;
 use tracing::Level;
 
-use super::{Attempt, Failure, Outcome, Report, StopReason};
-use crate::{decide, prepare::Snapshot};
+use super::Report;
+use crate::{
+    classify::Outcome,
+    decide::{Attempt, Failure, StopReason},
+    policy,
+    request::Snapshot,
+};
 
 const TARGET: &str = "tower_http_retry";
 static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -22,7 +27,7 @@ macro_rules! call_event {
             request_id = $request_id,
             http.request.method = head.method().as_str(),
             server.address = head.uri().host(),
-            server.port = decide::port(head.uri()),
+            server.port = policy::port(head.uri()),
             attempt = attempt.map(|attempt| attempt.number),
             http.request.resend_count = attempt.and_then(resend_count),
             http.response.status_code = attempt.and_then(status).map(|status| status.as_u16()),
@@ -47,16 +52,19 @@ pub(super) fn random_id() -> String {
     format!("{:016x}", rand::random::<u64>())
 }
 
-pub(crate) fn attempt_failed(head: &Snapshot, request_id: &str, attempt: &Attempt) {
-    call_event!(
-        Level::INFO,
-        head,
-        request_id,
-        Some(attempt),
-        elapsed_ms = millis(attempt.elapsed),
-        wait_ms = attempt.wait.map(millis),
-        "attempt failed"
-    );
+/// Called once it is known what follows these attempts.
+pub(crate) fn attempts_failed(head: &Snapshot, request_id: &str, attempts: &[Attempt]) {
+    for attempt in attempts.iter().filter(|a| a.outcome != Outcome::Abandoned) {
+        call_event!(
+            Level::INFO,
+            head,
+            request_id,
+            Some(attempt),
+            elapsed_ms = millis(attempt.elapsed),
+            wait_ms = attempt.wait.map(millis),
+            "attempt failed"
+        );
+    }
 }
 
 /// Whether the end of a first-try success is logged, and so worth a report.
@@ -100,17 +108,14 @@ fn resend_count(attempt: &Attempt) -> Option<u32> {
 }
 
 fn status(attempt: &Attempt) -> Option<StatusCode> {
-    match attempt.outcome {
-        Outcome::Status(status) => Some(status),
-        Outcome::Grpc(_) => Some(StatusCode::OK),
-        Outcome::Error(_) | Outcome::Abandoned => None,
-    }
+    attempt.outcome.status()
 }
 
 fn error_type(attempt: &Attempt) -> Option<String> {
     match attempt.outcome {
         Outcome::Status(status) if status.as_u16() >= 400 => Some(status.as_str().to_owned()),
         Outcome::Grpc(code @ 1..) => Some(format!("grpc_{code}")),
+        Outcome::ErrorEvent(status) => Some(format!("event_{}", status.as_str())),
         Outcome::Error(kind) => Some(kind.as_str().to_owned()),
         Outcome::Status(_) | Outcome::Grpc(0) | Outcome::Abandoned => None,
     }

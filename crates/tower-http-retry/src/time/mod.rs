@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use timer::Timer;
+pub(crate) use timer::{Timer, timeout_at};
 
 /// Anything further off counts as never, which keeps every sum inside what a clock can hold.
-const HORIZON: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
+pub(crate) const HORIZON: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
 /// A moment that may never come. `Never` sorts last, so `min` picks the limit that binds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,4 +1,5 @@
 use std::{
+    future::poll_fn,
     pin::{Pin, pin},
     task::{Context, Poll},
 };
@@ -19,11 +20,6 @@ pin_project! {
 }
 
 impl Timer {
-    #[inline]
-    pub(crate) fn disarm(self: Pin<&mut Self>) {
-        self.project().sleep.set(None);
-    }
-
     #[inline(always)]
     pub(crate) fn poll_until(self: Pin<&mut Self>, when: When, cx: &mut Context<'_>) -> Poll<()> {
         let mut slot = self.project().sleep;
@@ -31,14 +27,22 @@ impl Timer {
             slot.set(None);
             return Poll::Pending;
         };
-        if slot
-            .as_ref()
-            .as_pin_ref()
-            .is_none_or(|sleep| sleep.deadline() != at)
-        {
-            slot.set(Some(tokio::time::sleep_until(at)));
+        match slot.as_mut().as_pin_mut() {
+            Some(sleep) if sleep.deadline() == at => {}
+            Some(sleep) => sleep.reset(at),
+            None => slot.set(Some(tokio::time::sleep_until(at))),
         }
         // An inner future that uses up the task's budget on every poll must not hide the deadline.
         pin!(coop::unconstrained(slot.as_pin_mut().expect("set above"))).poll(cx)
     }
+}
+
+/// The future's output, or `None` if it is still pending at `end`.
+pub(crate) async fn timeout_at<F: Future>(end: When, future: F) -> Option<F::Output> {
+    let (mut future, mut timer) = (pin!(future), pin!(Timer::default()));
+    poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => timer.as_mut().poll_until(end, cx).map(|()| None),
+    })
+    .await
 }

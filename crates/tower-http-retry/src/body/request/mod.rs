@@ -2,6 +2,7 @@
 
 mod checksum;
 mod factory;
+mod memory;
 mod recorded;
 mod tape;
 mod upload;
@@ -16,9 +17,12 @@ use http_body_util::{
 };
 
 pub use factory::BodyFactory;
+pub(crate) use memory::Memory;
 pub use recorded::Recorded;
 use recorded::Stream;
 pub(crate) use upload::Upload;
+
+use super::MakeStatus;
 
 /// A request body that the layer can send again.
 ///
@@ -83,6 +87,7 @@ pub trait ReplayBody: Sized + Send + 'static {
 pub struct Replay<B> {
     source: Source<B>,
     is_empty: bool,
+    make_status: Option<MakeStatus>,
 }
 
 enum Source<B> {
@@ -92,23 +97,34 @@ enum Source<B> {
 }
 
 impl<B> Replay<B> {
+    #[inline]
+    fn new(source: Source<B>, is_empty: bool) -> Self {
+        Self {
+            source,
+            is_empty,
+            make_status: None,
+        }
+    }
+
+    #[cfg(feature = "tonic")]
+    pub(crate) fn with_status(mut self, make_status: MakeStatus) -> Self {
+        self.make_status = Some(make_status);
+        self
+    }
+
     /// For a body whose every clone yields all of its bytes.
     pub fn from_clones(body: B) -> Self
     where
         B: Body + Clone,
     {
-        Self {
-            is_empty: body.is_end_stream(),
-            source: Source::Clones(body, B::clone),
-        }
+        let is_empty = body.is_end_stream();
+        Self::new(Source::Clones(body, B::clone), is_empty)
     }
 
     /// For a body that `build` makes of these bytes.
     pub fn from_bytes(bytes: Bytes, build: fn(Bytes) -> B) -> Self {
-        Self {
-            is_empty: bytes.is_empty(),
-            source: Source::Bytes(bytes, build),
-        }
+        let is_empty = bytes.is_empty();
+        Self::new(Source::Bytes(bytes, build), is_empty)
     }
 
     /// For a stream, which is recorded as it is sent. `wrap` gives each attempt's reader the
@@ -123,10 +139,8 @@ impl<B> Replay<B> {
         T: Body<Data = Bytes> + Send + Unpin + 'static,
         B: 'static,
     {
-        Self {
-            is_empty: stream.is_end_stream(),
-            source: Source::Stream(Stream::new(stream, wrap)),
-        }
+        let is_empty = stream.is_end_stream() || stream.size_hint().upper() == Some(0);
+        Self::new(Source::Stream(Stream::new(stream, wrap)), is_empty)
     }
 
     /// For a box, which may hold anything. Most hold nothing, and need no recording.

@@ -26,7 +26,7 @@ pub(super) struct Recording<T: ?Sized> {
     started: bool,
     /// What the stream said of its length before it was read. Each attempt says the same: a length
     /// learned since would change the framing, and on HTTP/1 drop the trailers.
-    size: SizeHint,
+    pub(super) size: SizeHint,
     pub(super) ended: bool,
     /// hyper reports a body's error as a plain reset on HTTP/2, so it is noted here.
     pub(super) failed: bool,

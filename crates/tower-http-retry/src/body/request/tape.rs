@@ -6,11 +6,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 
-use super::checksum::Checksum;
-use crate::shared::Lease;
-
-/// The most that is kept of one stream.
-const MAX_RECORDED: usize = 1 << 20;
+use super::{checksum::Checksum, memory::Room};
 
 pub(super) enum Tape {
     Frames(Frames),
@@ -27,17 +23,20 @@ pub(super) struct Frames {
     fresh: Vec<u8>,
     len: usize,
     trailers: Option<HeaderMap>,
-    lease: Lease,
+    /// The most that is kept.
+    limit: usize,
+    room: Room,
 }
 
 impl Tape {
-    pub(super) fn empty(lease: Lease) -> Self {
+    pub(super) fn empty(limit: usize, room: Room) -> Self {
         Self::Frames(Frames {
             sealed: Vec::new(),
             fresh: Vec::new(),
             len: 0,
             trailers: None,
-            lease,
+            limit,
+            room,
         })
     }
 
@@ -79,7 +78,7 @@ impl Frames {
         // A boxed `Full` is in memory already, so it is kept as it is, whatever its size.
         let is_whole = self.len == 0 && is_last;
         self.len += data.len();
-        if !(is_whole || self.len <= MAX_RECORDED) || !self.lease.grow(data.len()) {
+        if !(is_whole || self.len <= self.limit) || !self.room.fit(self.len) {
             return false;
         }
         if is_whole {

@@ -2,33 +2,42 @@
 
 use std::task::{Context, Poll};
 
+use http::{header::CONTENT_LENGTH, request::Parts};
 use tokio::time::Instant;
 
 use super::{
-    BodyFactory, Replay, ReplayBody, Source, checksum::Checksum, recorded::Stream, tape::Tape,
+    BodyFactory, Memory, Replay, ReplayBody, Source, checksum::Checksum, recorded::Stream,
+    tape::Tape,
 };
-use crate::{prepare::Snapshot, shared::Cap};
+use crate::{body::MakeStatus, request::Snapshot};
 
 pub(crate) struct Upload<B> {
     source: Source<B>,
     is_empty: bool,
     is_sent: bool,
+    make_status: Option<MakeStatus>,
 }
 
 impl<B: ReplayBody> Upload<B> {
     #[inline]
-    pub(crate) fn new(body: B, extensions: &http::Extensions, held_bytes: &Cap) -> Self {
-        let Replay { source, is_empty } = body.into_replay();
+    pub(crate) fn new(body: B, head: &Parts, limit: Option<usize>, memory: &Memory) -> Self {
+        let Replay {
+            source,
+            is_empty,
+            make_status,
+        } = body.into_replay();
         if let Source::Stream(stream) = &source {
-            stream.lock().tape = match extensions.get::<BodyFactory<B>>() {
+            let mut recording = stream.lock();
+            recording.tape = match head.extensions.get::<BodyFactory<B>>() {
                 Some(_) => Tape::Checksum(Checksum::default()),
-                None => Tape::empty(held_bytes.empty_lease()),
+                None => memory.tape(recording.size.exact().or(content_length(head)), limit),
             };
         }
         Self {
             source,
             is_empty,
             is_sent: false,
+            make_status,
         }
     }
 
@@ -49,6 +58,11 @@ impl<B: ReplayBody> Upload<B> {
     }
 }
 
+fn content_length(head: &Parts) -> Option<u64> {
+    let text = head.headers.get(CONTENT_LENGTH)?.to_str().ok()?;
+    text.trim().parse().ok()
+}
+
 fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<Stream<B>> {
     let (checksum, progress) = {
         let old = old.lock();
@@ -61,6 +75,7 @@ fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<St
     let Replay {
         source: Source::Stream(new),
         is_empty: false,
+        ..
     } = (factory.0)().into_replay()
     else {
         return None;
@@ -80,6 +95,12 @@ impl<B> Upload<B> {
         }
     }
 
+    #[inline]
+    pub(crate) fn make_status(&self) -> Option<MakeStatus> {
+        self.make_status
+    }
+
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.is_empty
     }

@@ -1,46 +1,71 @@
-use std::{error::Error as StdError, fmt};
+use std::{error::Error as StdError, fmt, io};
 
+use http::StatusCode;
 use tower::BoxError;
 
-use crate::{adapters::grpc, classify};
-
-const LATE: &str = "the deadline passed before the response body ended";
+use crate::{body::MakeStatus, classify};
 
 /// A [`ResponseBody`](crate::ResponseBody) that did not reach its end.
 ///
-/// The inner body's error, if there was one, is the [`source`](StdError::source).
+/// The inner body's error, if there was one, is the [`source`](StdError::source). After a stall or
+/// the deadline the source is an [`io::Error`] of the kind `TimedOut`.
 pub struct BodyError {
     kind: Kind,
+    /// The status of the answer to the request for the rest, if that could not be used.
+    resume_status: Option<StatusCode>,
     source: Option<BoxError>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Cut,
+    Stalled,
     Deadline,
     Discarded,
 }
 
 impl BodyError {
-    pub(super) fn cut(source: BoxError) -> Self {
+    fn new(kind: Kind, source: Option<BoxError>) -> Self {
         Self {
-            kind: Kind::Cut,
-            source: Some(source),
+            kind,
+            resume_status: None,
+            source,
         }
     }
 
-    pub(super) fn deadline(is_grpc: bool) -> Self {
-        Self {
-            kind: Kind::Deadline,
-            source: is_grpc.then(|| grpc::status(true, LATE.to_owned(), None)),
-        }
+    fn timed_out(kind: Kind) -> Self {
+        Self::new(kind, Some(io::Error::from(io::ErrorKind::TimedOut).into()))
+    }
+
+    pub(super) fn cut(source: BoxError) -> Self {
+        Self::new(Kind::Cut, Some(source))
+    }
+
+    pub(super) fn stalled() -> Self {
+        Self::timed_out(Kind::Stalled)
+    }
+
+    pub(super) fn deadline() -> Self {
+        Self::timed_out(Kind::Deadline)
     }
 
     pub(super) fn discarded() -> Self {
+        Self::new(Kind::Discarded, None)
+    }
+
+    pub(super) fn after_resume(self, resume_status: Option<StatusCode>) -> Self {
         Self {
-            kind: Kind::Discarded,
-            source: None,
+            resume_status,
+            ..self
         }
+    }
+
+    /// Gives tonic a `Status` for the errors that are the layer's own.
+    pub(super) fn with_status(mut self, make_status: Option<MakeStatus>) -> Self {
+        if let (Some(make_status), Kind::Stalled | Kind::Deadline) = (make_status, self.kind) {
+            self.source = Some(make_status(true, self.to_string(), self.source.take()));
+        }
+        self
     }
 
     pub(super) fn is_from_layer_beneath(&self) -> bool {
@@ -59,15 +84,24 @@ impl fmt::Display for BodyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.kind {
             Kind::Cut => "the response body was cut short",
-            Kind::Deadline => LATE,
+            Kind::Stalled => "the response body stalled for longer than `stall_timeout`",
+            Kind::Deadline => "the deadline passed before the response body ended",
             Kind::Discarded => "the rest of the response body was dropped to wait for a retry",
-        })
+        })?;
+        match self.resume_status {
+            Some(status) if status.is_success() => write!(
+                f,
+                ", and the request for the rest got {status} with other content"
+            ),
+            Some(status) => write!(f, ", and the request for the rest got {status}"),
+            None => Ok(()),
+        }
     }
 }
 
 impl fmt::Debug for BodyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("BodyError").field(&self.kind).finish()
+        f.debug_tuple("BodyError").field(&self.to_string()).finish()
     }
 }
 

@@ -3,28 +3,36 @@
 use std::{
     mem,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
 use tower::BoxError;
 
-use super::{BodyError, Extras, Item, ResponseBody, Source};
+use super::{BodyError, Extras, Item, ResponseBody, Source, Stall};
 
 pub(crate) struct Held<R> {
     read: Vec<u8>,
     /// What came after `read`: the rest of a chunk, trailers, or an error.
     next: Option<Item>,
     source: Source<R>,
+    stall: Stall,
 }
 
 impl<R> Held<R> {
-    pub(crate) fn new(body: R) -> Self {
+    pub(crate) fn new(body: R, stall_timeout: Duration) -> Self {
         Self {
             read: Vec::new(),
             next: None,
             source: Source::Inline { body },
+            stall: Stall::new(stall_timeout),
         }
+    }
+
+    /// For a response that is judged by its head alone, and not returned.
+    pub(crate) fn unread(body: R) -> Self {
+        Self::new(body, Duration::MAX)
     }
 
     pub(crate) fn from_bytes(bytes: Bytes) -> Self {
@@ -32,6 +40,7 @@ impl<R> Held<R> {
             read: Vec::new(),
             next: (!bytes.is_empty()).then(|| Ok(Frame::data(bytes))),
             source: Source::Ended,
+            stall: Stall::new(Duration::MAX),
         }
     }
 
@@ -52,6 +61,7 @@ impl<R> Held<R> {
         };
         ResponseBody {
             source: self.source,
+            stall: self.stall,
             extras: (!extras.queued.is_empty()).then(|| Box::new(extras)),
             ..ResponseBody::default()
         }
@@ -75,8 +85,13 @@ where
         }
     }
 
-    /// Reads until the body ends, fails or passes `limit` bytes.
-    pub(crate) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+    /// Reads until the body ends, fails or passes `limit` bytes, or until what was read `is_enough`.
+    pub(crate) fn poll_read(
+        &mut self,
+        limit: usize,
+        mut is_enough: impl FnMut(&[u8]) -> bool,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
         self.source = match mem::replace(&mut self.source, Source::Ended) {
             Source::Inline { body } if body.is_end_stream() => Source::Ended,
             Source::Inline { body } => Source::Boxed {
@@ -88,7 +103,8 @@ where
             return Poll::Ready(());
         };
         loop {
-            let mut data = match ready!(super::poll_bytes(body.as_mut(), cx)) {
+            let next = super::poll_bytes(body.as_mut(), cx);
+            let mut data = match ready!(self.stall.watch(next, cx)) {
                 Some(Ok(frame)) if frame.is_data() => frame.into_data().unwrap_or_default(),
                 end => {
                     self.next = end;
@@ -100,6 +116,9 @@ where
             self.read.extend_from_slice(&within);
             if !data.is_empty() {
                 self.next = Some(Ok(Frame::data(data)));
+                return Poll::Ready(());
+            }
+            if is_enough(&self.read) {
                 return Poll::Ready(());
             }
             if within.is_empty() {

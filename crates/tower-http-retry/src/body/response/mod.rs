@@ -4,28 +4,32 @@ mod download;
 mod error;
 mod held;
 mod resume;
+mod stall;
 
 use std::{
     collections::VecDeque,
     fmt,
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
+use tokio::{runtime::Handle, time::Instant};
 use tower::BoxError;
 
 pub(crate) use download::Download;
 pub use error::BodyError;
 pub(crate) use held::Held;
 use resume::Resume;
-pub(crate) use resume::{Reopen, Reopening};
+pub(crate) use resume::{FetchRange, Fetching};
+use stall::Stall;
+pub(crate) use stall::stall_timeout;
 
 use crate::{
-    body::data_len,
+    body::{MakeStatus, data_len},
     time::{Timer, When},
 };
 
@@ -35,13 +39,14 @@ pin_project! {
     /// The body of a response that came through the layer.
     ///
     /// It yields all of the inner body, with whatever the layer read to classify it. It ends in an
-    /// error when the call's deadline passes. A download that is cut off resumes, if the server's
-    /// validator shows that the rest belongs to the same version.
+    /// error when the call's deadline passes, or when it stalls. A download that is cut off or
+    /// stalls resumes, if the server's validator shows that the rest belongs to the same version.
     pub struct ResponseBody<R> {
         #[pin]
         source: Source<R>,
         deadline: When,
-        is_grpc: bool,
+        stall: Stall,
+        make_status: Option<MakeStatus>,
         // Boxed, since most bodies need none of it.
         extras: Option<Box<Extras<R>>>,
     }
@@ -76,22 +81,26 @@ impl<R> Default for Extras<R> {
 
 impl<R> ResponseBody<R> {
     #[inline]
-    pub(crate) fn new(body: R) -> Self {
+    pub(crate) fn new(body: R, stall_timeout: Duration) -> Self {
         Self {
             source: Source::Inline { body },
-            ..Self::default()
+            deadline: When::Never,
+            stall: Stall::new(stall_timeout),
+            make_status: None,
+            extras: None,
         }
     }
 
     #[inline]
-    pub(crate) fn set_deadline(&mut self, deadline: When, is_grpc: bool) {
+    pub(crate) fn with_deadline(mut self, deadline: When, make_status: Option<MakeStatus>) -> Self {
         self.deadline = deadline;
-        self.is_grpc = is_grpc;
+        self.make_status = make_status;
+        self
     }
 
-    pub(crate) fn resume_with(&mut self, mut download: Download, call: Box<dyn Reopen<R>>) {
-        download.advance(self.queued_len());
-        self.extras.get_or_insert_default().resume = Some(Resume::new(download, call));
+    pub(crate) fn resume_with(&mut self, download: Download, fetcher: Box<dyn FetchRange<R>>) {
+        let resume = Resume::new(download, self.queued_len(), fetcher);
+        self.extras.get_or_insert_default().resume = Some(resume);
     }
 
     fn queued(&self) -> impl Iterator<Item = &Item> {
@@ -115,7 +124,8 @@ impl<R> Default for ResponseBody<R> {
         Self {
             source: Source::Ended,
             deadline: When::Never,
-            is_grpc: false,
+            stall: Stall::new(Duration::MAX),
+            make_status: None,
             extras: None,
         }
     }
@@ -155,6 +165,14 @@ where
         .map_err(|error| BodyError::cut(error.into()))
 }
 
+/// A body may be read on a thread that has no runtime. It cannot have a timer there.
+fn poll_timer(timer: &mut Option<Pin<Box<Timer>>>, end: When, cx: &mut Context<'_>) -> Poll<()> {
+    if timer.is_none() && Handle::try_current().is_err() {
+        return Poll::Pending;
+    }
+    timer.get_or_insert_default().as_mut().poll_until(end, cx)
+}
+
 impl<R> ResponseBody<R>
 where
     R: Body,
@@ -165,12 +183,8 @@ where
         if *this.deadline == When::Never {
             return Poll::Pending;
         }
-        let timer = this
-            .extras
-            .get_or_insert_default()
-            .timer
-            .get_or_insert_default();
-        timer.as_mut().poll_until(*this.deadline, cx)
+        let timer = &mut this.extras.get_or_insert_default().timer;
+        poll_timer(timer, *this.deadline, cx)
     }
 
     /// A body that is over has outlived nothing, which spares most bodies a look at the clock.
@@ -200,16 +214,17 @@ where
             Some(Extras {
                 resume: Some(resume),
                 ..
-            }) => resume.poll_frame(this.source, cx),
-            _ => this.source.poll_frame(cx),
+            }) => resume.poll_frame(this.source, this.stall, cx),
+            _ => this.stall.watch(this.source.poll_frame(cx), cx),
         };
         let error = match next {
             Poll::Ready(None) => None,
             Poll::Ready(Some(Err(error))) => Some(error),
             Poll::Ready(frame) if !self.is_late() => return Poll::Ready(frame),
             Poll::Pending if self.as_mut().poll_deadline(cx).is_pending() => return Poll::Pending,
-            _ => Some(BodyError::deadline(self.is_grpc)),
+            _ => Some(BodyError::deadline()),
         };
+        let error = error.map(|error| error.with_status(self.make_status));
         // The connection is let go now, however long the caller keeps this body.
         self.set(Self::default());
         Poll::Ready(error.map(Err))

@@ -1,4 +1,4 @@
-//! Carries a download on after its connection is cut.
+//! Carries a download on after its connection is cut, or has stalled.
 
 use std::{
     io,
@@ -6,63 +6,54 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use http::{HeaderName, HeaderValue, Response};
+use http::{HeaderMap, Response};
 use http_body::Body;
 use sync_wrapper::SyncWrapper;
 use tower::BoxError;
 
-use super::{BodyError, Download, Item, ResponseBody, Source};
+use super::{BodyError, Download, Item, ResponseBody, Source, Stall};
 use crate::{
     body::data_len,
     classify::{self, Class},
 };
 
-/// The response to a request for the rest, if there was one, and the attempts spent so far.
-pub(crate) type Reopening<R> =
-    Pin<Box<dyn Future<Output = Option<(Response<ResponseBody<R>>, u32)>> + Send>>;
-
-/// The call that a download came from, with its service and body types erased.
-pub(crate) trait Reopen<R>: Send {
-    /// The attempts that the call made for the first part.
-    fn attempts(&self) -> u32;
-
-    /// Makes the call again with these headers, as a retry after `spent` attempts.
-    fn reopen(
-        &mut self,
-        headers: [(HeaderName, HeaderValue); 2],
-        spent: u32,
-        made_progress: bool,
-    ) -> Option<Reopening<R>>;
+/// A way to fetch a range of the response that a download came from.
+pub(crate) trait FetchRange<R>: Send {
+    /// Sends the request again with these headers, after a part that brought `part_len` bytes.
+    fn fetch(self: Box<Self>, headers: HeaderMap, part_len: u64) -> Fetching<R>;
 }
+
+/// The response, if there was one, and the way to fetch again.
+pub(crate) type Fetching<R> = Pin<Box<dyn Future<Output = Option<Fetched<R>>> + Send>>;
+type Fetched<R> = (Response<ResponseBody<R>>, Box<dyn FetchRange<R>>);
 
 pub(super) struct Resume<R> {
     download: Download,
-    call: SyncWrapper<Box<dyn Reopen<R>>>,
+    fetcher: Option<SyncWrapper<Box<dyn FetchRange<R>>>>,
     /// With the error to give if it comes to nothing.
-    reopening: Option<(SyncWrapper<Reopening<R>>, BodyError)>,
-    /// The part being read, once there has been a cut.
-    part: Option<Part>,
-}
-
-#[derive(Clone, Copy)]
-struct Part {
-    start: u64,
-    end: u64,
-    spent: u32,
+    fetching: Option<(SyncWrapper<Fetching<R>>, BodyError)>,
+    /// Where the part that is being read starts.
+    part_start: u64,
+    /// Where it ends, unless it is the first.
+    part_end: Option<u64>,
 }
 
 impl<R> Resume<R> {
-    pub(super) fn new(download: Download, call: Box<dyn Reopen<R>>) -> Self {
+    /// `read` bytes of the download have left the source already.
+    pub(super) fn new(mut download: Download, read: u64, fetcher: Box<dyn FetchRange<R>>) -> Self {
+        let part_start = download.position();
+        download.advance(read);
         Self {
             download,
-            call: SyncWrapper::new(call),
-            reopening: None,
-            part: None,
+            fetcher: Some(SyncWrapper::new(fetcher)),
+            fetching: None,
+            part_start,
+            part_end: None,
         }
     }
 
     pub(super) fn resumed(&self) -> Option<&Download> {
-        (self.part.is_some() || self.reopening.is_some()).then_some(&self.download)
+        (self.part_end.is_some() || self.fetching.is_some()).then_some(&self.download)
     }
 }
 
@@ -74,26 +65,27 @@ where
     pub(super) fn poll_frame(
         &mut self,
         mut source: Pin<&mut Source<R>>,
+        stall: &mut Stall,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Item>> {
         loop {
-            if let Some((reopening, _)) = &mut self.reopening {
-                let reopened = ready!(reopening.get_mut().as_mut().poll(cx));
-                let error = self.reopening.take().map(|(_, error)| error);
-                match reopened.and_then(|(response, spent)| self.join(response, spent)) {
+            if let Some((fetching, _)) = &mut self.fetching {
+                let fetched = ready!(fetching.get_mut().as_mut().poll(cx));
+                let status = fetched.as_ref().map(|(response, _)| response.status());
+                let error = self.fetching.take().map(|(_, error)| error);
+                match fetched.and_then(|fetched| self.join(fetched)) {
                     Some(part) => source.set(part),
-                    None => return Poll::Ready(error.map(Err)),
+                    None => return Poll::Ready(error.map(|error| Err(error.after_resume(status)))),
                 }
             }
 
             let is_short = self.download.left().is_some_and(|left| left > 0);
-            let error = match ready!(source.as_mut().poll_frame(cx)) {
+            let next = source.as_mut().poll_frame(cx);
+            let error = match ready!(stall.watch(next, cx)) {
                 Some(Ok(frame)) if frame.is_data() || !is_short => {
                     self.download.advance(data_len(&frame));
-                    if self
-                        .part
-                        .is_some_and(|part| self.download.position() > part.end)
-                    {
+                    let position = self.download.position();
+                    if self.part_end.is_some_and(|end| position > end) {
                         let error = "a resumed part is longer than its range";
                         return Poll::Ready(Some(Err(BodyError::cut(error.into()))));
                     }
@@ -109,42 +101,33 @@ where
 
             // The transport may need this connection for the next request.
             source.set(Source::Ended);
-            match self.reopen(&error) {
-                Some(reopening) => self.reopening = Some((SyncWrapper::new(reopening), error)),
+            match self.fetch_rest(&error) {
+                Some(fetching) => self.fetching = Some((SyncWrapper::new(fetching), error)),
                 None => return Poll::Ready(Some(Err(error))),
             }
         }
     }
 
-    fn reopen(&mut self, error: &BodyError) -> Option<Reopening<R>> {
-        let (_, finding) = classify::error(error);
-        if finding.class != Class::Transient || self.download.left() == Some(0) {
+    fn fetch_rest(&mut self, error: &BodyError) -> Option<Fetching<R>> {
+        let (_, verdict) = classify::error(error);
+        if verdict.class != Class::Transient || self.download.left() == Some(0) {
             return None;
         }
         // That layer has tried already, and stacked layers must not multiply their attempts.
         if error.is_from_layer_beneath() {
             return None;
         }
-        let call = self.call.get_mut();
-        let (spent, made_progress) = match self.part {
-            None => (call.attempts(), self.download.position() > 0),
-            // Only resumes that bring nothing count against the call's attempts.
-            Some(part) if self.download.position() > part.start => (part.spent - 1, true),
-            Some(part) => (part.spent, false),
-        };
-        call.reopen(self.download.request(), spent, made_progress)
+        let headers = HeaderMap::from_iter(self.download.request());
+        let part_len = self.download.position() - self.part_start;
+        Some(self.fetcher.take()?.into_inner().fetch(headers, part_len))
     }
 
-    fn join(&mut self, response: Response<ResponseBody<R>>, spent: u32) -> Option<Source<R>> {
+    fn join(&mut self, (response, fetcher): Fetched<R>) -> Option<Source<R>> {
         let (head, body) = response.into_parts();
-        let end = self
-            .download
-            .join(head.status, &head.headers, body.size_hint().exact())?;
-        self.part = Some(Part {
-            start: self.download.position(),
-            end,
-            spent,
-        });
+        let exact_len = body.size_hint().exact();
+        self.part_end = Some(self.download.join(head.status, &head.headers, exact_len)?);
+        self.part_start = self.download.position();
+        self.fetcher = Some(SyncWrapper::new(fetcher));
         // Nothing reads ahead in a resumed part, but bytes that were would be skipped here.
         body.extras.is_none().then_some(body.source)
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Cause, Class, Finding, Link, Verdict, chain, io_kind, tower_error};
+use super::{Class, Classified, ErrorKind, Link, Verdict, chain, io_kind, tower_error};
 
 /// How connectors word the failures that no retry can cure, for which they have no public type.
 const PERMANENT: &[&str] = &[
@@ -42,13 +42,13 @@ const PERMANENT: &[&str] = &[
 ];
 
 /// The verdict of an error that is known to be a failure to connect.
-pub(super) fn verdict(error: Link<'_>) -> Verdict {
+pub(super) fn verdict(error: Link<'_>) -> Classified {
     let class = if is_permanent(error) {
         Class::Permanent
     } else {
         Class::Transient
     };
-    (Cause::Connect, Finding::unprocessed(class))
+    (ErrorKind::Connect, Verdict::unprocessed(class))
 }
 
 /// Whether a cause of this failure to connect would be the same on the next attempt.

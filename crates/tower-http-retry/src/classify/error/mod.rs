@@ -10,10 +10,10 @@ pub(super) mod reqwest;
 use std::{error::Error, io, iter, sync::Arc};
 
 pub use self::not_sent::NotSent;
-use super::{Class, Finding};
+use super::{Class, ErrorKind, Verdict};
 
 type Link<'a> = &'a (dyn Error + 'static);
-type Verdict = (Cause, Finding);
+type Classified = (ErrorKind, Verdict);
 
 /// A chain may loop, and no real one is this long.
 const MAX_DEPTH: usize = 64;
@@ -23,43 +23,34 @@ const BODY_TIMEOUT: &str = "TimeoutError(())";
 /// The same, and that of tonic's and of reqwest's timeout.
 const TIMEOUTS: &[&str] = &[BODY_TIMEOUT, "TimeoutExpired(())", "TimedOut"];
 
-/// Where an attempt failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
-    /// No connection was made.
-    Connect,
-    Timeout,
-    /// A connection or stream broke.
-    Transport,
-    /// The caller's own request body failed.
-    RequestBody,
-    /// A layer beneath shed the request.
-    Overloaded,
-    Other,
-}
-
-const UNKNOWN: Verdict = (Cause::Other, Finding::perhaps_processed(Class::Permanent));
-const TIMED_OUT: Verdict = (Cause::Timeout, Finding::perhaps_processed(Class::Transient));
-const BROKEN: Verdict = (
-    Cause::Transport,
-    Finding::perhaps_processed(Class::Transient),
+const UNKNOWN: Classified = (
+    ErrorKind::Other,
+    Verdict::perhaps_processed(Class::Permanent),
 );
-const TURNED_AWAY: Verdict = (Cause::Transport, Finding::unprocessed(Class::Transient));
-const INCOMPATIBLE: Verdict = (
-    Cause::Transport,
-    Finding::perhaps_processed(Class::Permanent),
+const TIMED_OUT: Classified = (
+    ErrorKind::AttemptTimeout,
+    Verdict::perhaps_processed(Class::Transient),
 );
-const UNSENDABLE: Verdict = (Cause::Other, Finding::unprocessed(Class::Permanent));
-const BODY_FAILED: Verdict = (
-    Cause::RequestBody,
-    Finding::perhaps_processed(Class::Permanent),
+const BROKEN: Classified = (
+    ErrorKind::Transport,
+    Verdict::perhaps_processed(Class::Transient),
+);
+const TURNED_AWAY: Classified = (ErrorKind::Transport, Verdict::unprocessed(Class::Transient));
+const INCOMPATIBLE: Classified = (
+    ErrorKind::Transport,
+    Verdict::perhaps_processed(Class::Permanent),
+);
+const UNSENDABLE: Classified = (ErrorKind::Other, Verdict::unprocessed(Class::Permanent));
+const BODY_FAILED: Classified = (
+    ErrorKind::RequestBody,
+    Verdict::perhaps_processed(Class::Permanent),
 );
 
 /// Says what the error of an inner service, or of a response body, shows about its attempt.
 ///
 /// A body's error cannot be told from others by type, so `processed` means nothing for one: the
 /// response has already shown that the request arrived. See also [`is_go_away`].
-pub(crate) fn error(error: &(dyn Error + 'static)) -> (Cause, Finding) {
+pub(crate) fn error(error: &(dyn Error + 'static)) -> (ErrorKind, Verdict) {
     // The outermost link that decides wins, since what lies beneath may be about another request.
     chain(error).find_map(verdict_of).unwrap_or(UNKNOWN)
 }
@@ -101,7 +92,7 @@ pub(crate) fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
 }
 
 /// The verdict of `link`, if its type gives one.
-fn verdict_of(link: Link<'_>) -> Option<Verdict> {
+fn verdict_of(link: Link<'_>) -> Option<Classified> {
     if link.is::<NotSent>() {
         return link.source().map(not_sent::verdict);
     }
@@ -114,7 +105,7 @@ fn debug(link: Link<'_>) -> String {
     format!("{link:?}")
 }
 
-fn tower_error(link: Link<'_>) -> Option<Verdict> {
+fn tower_error(link: Link<'_>) -> Option<Classified> {
     if link.is::<tower::buffer::error::ServiceError>() {
         // The buffer never recovers, however passing its source looks.
         Some(UNSENDABLE)
@@ -122,13 +113,13 @@ fn tower_error(link: Link<'_>) -> Option<Verdict> {
         // The worker may have died inside the inner `call`.
         Some(UNKNOWN)
     } else if link.is::<tower::load_shed::error::Overloaded>() {
-        Some((Cause::Overloaded, Finding::unprocessed(Class::Permanent)))
+        Some((ErrorKind::Rejected, Verdict::unprocessed(Class::Permanent)))
     } else {
         None
     }
 }
 
-fn transport_error(link: Link<'_>) -> Option<Verdict> {
+fn transport_error(link: Link<'_>) -> Option<Classified> {
     // Any program may have a `ConnectError`, so the name counts only inside tonic's own error.
     if debug(link).starts_with("tonic::transport::Error(Transport, ConnectError(") {
         return Some(connect::verdict(link));
@@ -158,7 +149,7 @@ fn io_kind(link: Link<'_>) -> Option<io::ErrorKind> {
     link.downcast_ref().map(io::Error::kind)
 }
 
-fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
+fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Classified> {
     if error.is_connect() {
         return Some(connect::verdict(error));
     }
@@ -175,12 +166,12 @@ fn client_error(error: &hyper_util::client::legacy::Error) -> Option<Verdict> {
     }
 }
 
-fn hyper_error(error: &hyper::Error) -> Verdict {
+fn hyper_error(error: &hyper::Error) -> Classified {
     // hyper counts the loss of its own connection task among the user's errors.
     if error.is_user() && error.to_string() == "dispatch task is gone" {
         (
-            Cause::Transport,
-            Finding::perhaps_processed(Class::Transient),
+            ErrorKind::Transport,
+            Verdict::perhaps_processed(Class::Transient),
         )
     } else if error.is_user() && chain(error).any(|link| debug(link) == BODY_TIMEOUT) {
         TIMED_OUT
@@ -196,7 +187,7 @@ fn hyper_error(error: &hyper::Error) -> Verdict {
     }
 }
 
-fn h2_error(error: &h2::Error) -> Verdict {
+fn h2_error(error: &h2::Error) -> Classified {
     let reset_with = |reason| error.is_reset() && error.reason() == Some(reason);
     if error.is_remote() && (error.is_go_away() || reset_with(h2::Reason::REFUSED_STREAM)) {
         TURNED_AWAY
@@ -211,7 +202,7 @@ fn h2_error(error: &h2::Error) -> Verdict {
 }
 
 /// A failure on a connection that was made, so nothing beneath it can prove "unsent".
-fn connection_error(error: Link<'_>) -> Verdict {
+fn connection_error(error: Link<'_>) -> Classified {
     if chain(error).any(is_timeout) {
         TIMED_OUT
     } else {
@@ -219,11 +210,13 @@ fn connection_error(error: Link<'_>) -> Verdict {
     }
 }
 
-fn io_error(error: &io::Error) -> Option<Verdict> {
+fn io_error(error: &io::Error) -> Option<Classified> {
     use io::ErrorKind as Kind;
     match error.kind() {
         // Only `connect` fails so. A host can become unreachable at any time.
-        Kind::ConnectionRefused => Some((Cause::Connect, Finding::unprocessed(Class::Transient))),
+        Kind::ConnectionRefused => {
+            Some((ErrorKind::Connect, Verdict::unprocessed(Class::Transient)))
+        }
         Kind::ConnectionReset
         | Kind::ConnectionAborted
         | Kind::BrokenPipe

@@ -2,7 +2,7 @@ use std::{error::Error, fmt};
 
 use tower::BoxError;
 
-use super::{Cause, Class, Finding, Link, UNKNOWN, Verdict, connect};
+use super::{Class, Classified, ErrorKind, Link, UNKNOWN, Verdict, connect};
 
 /// An error by which a layer beneath says that it did not send the request.
 ///
@@ -50,18 +50,20 @@ impl Error for NotSent {
 }
 
 /// The verdict of a [`NotSent`] with this source.
-pub(super) fn verdict(source: Link<'_>) -> Verdict {
+pub(super) fn verdict(source: Link<'_>) -> Classified {
     // A source that is itself a `NotSent` is passed over, since a chain may loop.
     let known = super::chain(source)
         .filter(|link| !link.is::<NotSent>())
         .find_map(super::verdict_of)
         .filter(|verdict| *verdict != UNKNOWN);
     let (cause, class) = match known {
-        Some((cause @ (Cause::Connect | Cause::Overloaded), finding)) => (cause, finding.class),
+        Some((cause @ (ErrorKind::Connect | ErrorKind::Rejected), verdict)) => {
+            (cause, verdict.class)
+        }
         // The timeout or the broken connection was not this request's.
-        Some((_, finding)) => (Cause::Other, finding.class),
-        None if connect::is_permanent(source) => (Cause::Other, Class::Permanent),
-        None => (Cause::Other, Class::Transient),
+        Some((_, verdict)) => (ErrorKind::Other, verdict.class),
+        None if connect::is_permanent(source) => (ErrorKind::Other, Class::Permanent),
+        None => (ErrorKind::Other, Class::Transient),
     };
-    (cause, Finding::unprocessed(class))
+    (cause, Verdict::unprocessed(class))
 }

@@ -1,6 +1,6 @@
 //! reqwest follows redirects itself, so its error may be that of a later request than the caller's.
 
-use super::{Link, UNKNOWN, UNSENDABLE, Verdict, chain, debug, tower_error, transport_error};
+use super::{Classified, Link, UNKNOWN, UNSENDABLE, chain, debug, tower_error, transport_error};
 
 /// How the `Debug` text of reqwest's error starts. Its kind follows, and then any URL.
 const PREFIX: &str = "reqwest::Error { kind: ";
@@ -36,7 +36,7 @@ mod first_hop {
 }
 
 /// The verdict of `link`, if it is reqwest's.
-pub(super) fn verdict_of(link: Link<'_>) -> Option<Verdict> {
+pub(super) fn verdict_of(link: Link<'_>) -> Option<Classified> {
     #[cfg(feature = "reqwest")]
     if let Some(FirstHop(error)) = link.downcast_ref() {
         return verdict(error, true);
@@ -44,7 +44,7 @@ pub(super) fn verdict_of(link: Link<'_>) -> Option<Verdict> {
     verdict(link, false)
 }
 
-fn verdict(error: Link<'_>, is_first_hop: bool) -> Option<Verdict> {
+fn verdict(error: Link<'_>, is_first_hop: bool) -> Option<Classified> {
     let text = debug(error);
     let kind = text.strip_prefix(PREFIX)?;
     if let Some(rest) = kind.strip_prefix("Builder") {
@@ -61,9 +61,9 @@ fn verdict(error: Link<'_>, is_first_hop: bool) -> Option<Verdict> {
     if kind.starts_with("Redirect") {
         return Some(UNKNOWN);
     }
-    let (cause, mut finding) = chain(error)
+    let (cause, mut verdict) = chain(error)
         .find_map(|link| tower_error(link).or_else(|| transport_error(link)))
         .unwrap_or(UNKNOWN);
-    finding.processed |= !is_first_hop;
-    Some((cause, finding))
+    verdict.processed |= !is_first_hop;
+    Some((cause, verdict))
 }

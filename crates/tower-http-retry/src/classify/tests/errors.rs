@@ -2,8 +2,7 @@
 
 use std::{
     error::Error,
-    fmt, future,
-    io::{self, ErrorKind},
+    fmt, future, io,
     task::{Context, Poll},
     time::Duration,
 };
@@ -16,22 +15,22 @@ use hyper_util::{
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, buffer::Buffer, service_fn};
 
-use crate::classify::{Cause, Class, NotSent, error};
+use crate::classify::{Class, ErrorKind, NotSent, error};
 
 /// The cause, the class, and whether the request may have been processed.
-pub(super) type Summary = (Cause, Class, bool);
+pub(super) type Summary = (ErrorKind, Class, bool);
 
-pub(super) const UNREACHED: Summary = (Cause::Connect, Class::Transient, false);
-pub(super) const BARRED: Summary = (Cause::Connect, Class::Permanent, false);
-pub(super) const BROKEN: Summary = (Cause::Transport, Class::Transient, true);
-pub(super) const TIMED_OUT: Summary = (Cause::Timeout, Class::Transient, true);
-pub(super) const UNSENDABLE: Summary = (Cause::Other, Class::Permanent, false);
-pub(super) const UNKNOWN: Summary = (Cause::Other, Class::Permanent, true);
+pub(super) const UNREACHED: Summary = (ErrorKind::Connect, Class::Transient, false);
+pub(super) const BARRED: Summary = (ErrorKind::Connect, Class::Permanent, false);
+pub(super) const BROKEN: Summary = (ErrorKind::Transport, Class::Transient, true);
+pub(super) const TIMED_OUT: Summary = (ErrorKind::AttemptTimeout, Class::Transient, true);
+pub(super) const UNSENDABLE: Summary = (ErrorKind::Other, Class::Permanent, false);
+pub(super) const UNKNOWN: Summary = (ErrorKind::Other, Class::Permanent, true);
 
 pub(super) fn summary(failure: impl Into<BoxError>) -> Summary {
-    let (cause, finding) = error(&*failure.into());
-    assert_eq!((finding.hint, finding.invited), (None, false));
-    (cause, finding.class, finding.processed)
+    let (cause, verdict) = error(&*failure.into());
+    assert_eq!((verdict.hint, verdict.invited), (None, false));
+    (cause, verdict.class, verdict.processed)
 }
 
 /// An error whose source is the one it holds, or else itself.
@@ -57,16 +56,16 @@ fn wrap(inner: impl Into<BoxError>) -> Wrapper {
 #[test]
 fn io_errors_are_found_at_any_depth() {
     for (kind, expected) in [
-        (ErrorKind::ConnectionRefused, UNREACHED),
-        (ErrorKind::ConnectionReset, BROKEN),
-        (ErrorKind::ConnectionAborted, BROKEN),
-        (ErrorKind::BrokenPipe, BROKEN),
-        (ErrorKind::UnexpectedEof, BROKEN),
-        (ErrorKind::HostUnreachable, BROKEN),
-        (ErrorKind::NetworkUnreachable, BROKEN),
-        (ErrorKind::TimedOut, TIMED_OUT),
-        (ErrorKind::InvalidData, UNKNOWN),
-        (ErrorKind::NotFound, UNKNOWN),
+        (io::ErrorKind::ConnectionRefused, UNREACHED),
+        (io::ErrorKind::ConnectionReset, BROKEN),
+        (io::ErrorKind::ConnectionAborted, BROKEN),
+        (io::ErrorKind::BrokenPipe, BROKEN),
+        (io::ErrorKind::UnexpectedEof, BROKEN),
+        (io::ErrorKind::HostUnreachable, BROKEN),
+        (io::ErrorKind::NetworkUnreachable, BROKEN),
+        (io::ErrorKind::TimedOut, TIMED_OUT),
+        (io::ErrorKind::InvalidData, UNKNOWN),
+        (io::ErrorKind::NotFound, UNKNOWN),
     ] {
         let io = || io::Error::from(kind);
         assert_eq!(summary(io()), expected, "{kind}");
@@ -92,7 +91,10 @@ async fn timers_and_load_shedding() {
         TIMED_OUT
     );
     let shed = tower::load_shed::error::Overloaded::new();
-    assert_eq!(summary(shed), (Cause::Overloaded, Class::Permanent, false));
+    assert_eq!(
+        summary(shed),
+        (ErrorKind::Rejected, Class::Permanent, false)
+    );
 }
 
 struct NeverReady;
@@ -103,7 +105,7 @@ impl Service<()> for NeverReady {
     type Future = future::Pending<io::Result<()>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Err(ErrorKind::ConnectionReset.into()))
+        Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
     }
 
     fn call(&mut self, (): ()) -> Self::Future {
@@ -142,11 +144,11 @@ async fn connecting(failure: impl Into<BoxError>) -> Summary {
 #[tokio::test]
 async fn connect_errors_pass_unless_shown_not_to() {
     for (kind, expected) in [
-        (ErrorKind::HostUnreachable, UNREACHED),
-        (ErrorKind::TimedOut, UNREACHED),
-        (ErrorKind::ConnectionReset, UNREACHED),
-        (ErrorKind::InvalidData, BARRED),
-        (ErrorKind::InvalidInput, BARRED),
+        (io::ErrorKind::HostUnreachable, UNREACHED),
+        (io::ErrorKind::TimedOut, UNREACHED),
+        (io::ErrorKind::ConnectionReset, UNREACHED),
+        (io::ErrorKind::InvalidData, BARRED),
+        (io::ErrorKind::InvalidInput, BARRED),
     ] {
         // hyper-rustls wraps the handshake's error in this way.
         let failure = io::Error::other(io::Error::from(kind));
@@ -189,16 +191,16 @@ async fn tower_https_body_timeout() {
 
 #[test]
 fn a_layer_beneath_that_sent_nothing() {
-    const PASSING: Summary = (Cause::Other, Class::Transient, false);
+    const PASSING: Summary = (ErrorKind::Other, Class::Transient, false);
     let io = |kind| BoxError::from(io::Error::from(kind));
     for (source, expected) in [
         ("the token service is down".into(), PASSING),
-        (io(ErrorKind::ConnectionReset), PASSING),
-        (io(ErrorKind::TimedOut), PASSING),
+        (io(io::ErrorKind::ConnectionReset), PASSING),
+        (io(io::ErrorKind::TimedOut), PASSING),
         (Wrapper(None).into(), PASSING),
         (NotSent::new("again").into(), PASSING),
-        (io(ErrorKind::ConnectionRefused), UNREACHED),
-        (io(ErrorKind::InvalidData), UNSENDABLE),
+        (io(io::ErrorKind::ConnectionRefused), UNREACHED),
+        (io(io::ErrorKind::InvalidData), UNSENDABLE),
         ("certificate verify failed".into(), UNSENDABLE),
     ] {
         assert_eq!(summary(wrap(NotSent::new(source))), expected);

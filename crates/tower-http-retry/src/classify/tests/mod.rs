@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
-use super::{Finding, Reply, response};
+use super::{Reply, Verdict, response};
 
 /// Tue, 05 Jan 2027 10:00:00 GMT.
 fn clock() -> SystemTime {
@@ -35,13 +35,14 @@ fn reply<'a>(status: u16, headers: &'a HeaderMap, body: &'a str) -> Reply<'a> {
         has_key: false,
         deduplicated: false,
         after_perhaps_processed: false,
+        generation: false,
         grpc: false,
         patience: Duration::from_secs(120),
         clock: clock(),
     }
 }
 
-fn classify(status: u16, lines: &str, body: &str) -> Finding {
+fn classify(status: u16, lines: &str, body: &str) -> Verdict {
     response(&reply(status, &headers(lines), body))
 }
 

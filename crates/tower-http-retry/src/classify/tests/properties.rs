@@ -3,7 +3,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::{classify, clock, headers, reply};
-use crate::classify::{Class, Reply, exhausted_for, response, time, wants_body};
+use crate::classify::{Class, Reply, exhausted_for, response, response::wants_body, time};
 
 const NAMES: &[&str] = &[
     "date",
@@ -58,14 +58,14 @@ proptest! {
         let lines: Vec<_> = fields.iter().map(|(name, value)| format!("{name}:{value}")).collect();
         let head = headers(&lines.join("\n"));
         let reply = Reply { body: &body, grpc, clock, ..reply(status, &head, "") };
-        let finding = response(&reply);
+        let verdict = response(&reply);
         exhausted_for(&head, clock);
         if !grpc {
-            prop_assert_eq!(finding.class == Class::Success, status < 400);
-            prop_assert!(finding.processed || status < 500 || status == 529);
+            prop_assert_eq!(verdict.class == Class::Success, status < 400);
+            prop_assert!(verdict.processed || status < 500 || status == 529);
         }
         if !wants_body(&reply) {
-            prop_assert_eq!(response(&Reply { body: b"", ..reply }).class, finding.class);
+            prop_assert_eq!(response(&Reply { body: b"", ..reply }).class, verdict.class);
         }
     }
 

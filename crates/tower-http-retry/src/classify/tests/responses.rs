@@ -3,22 +3,24 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{classify, headers, ms, reply};
-use crate::classify::{Class, Finding, Reply, grpc_status, is_success, response, wants_body};
+use crate::classify::{
+    Class, Reply, Verdict, grpc_status, is_success, response, response::wants_body,
+};
 
-const SUCCESS: Finding = Finding::perhaps_processed(Class::Success);
-const REFUSED: Finding = Finding::unprocessed(Class::Transient);
-const FAULT: Finding = Finding::perhaps_processed(Class::Transient);
-const LIMITED: Finding = Finding::unprocessed(Class::RateLimited);
-const QUOTA: Finding = Finding::unprocessed(Class::OutOfQuota);
-const REJECTED: Finding = Finding::unprocessed(Class::Permanent);
-const FAILED: Finding = Finding::perhaps_processed(Class::Permanent);
-const RUNNING: Finding = Finding::perhaps_processed(Class::InProgress);
-const REUSED: Finding = Finding::perhaps_processed(Class::KeyReused);
+const SUCCESS: Verdict = Verdict::perhaps_processed(Class::Success);
+const REFUSED: Verdict = Verdict::unprocessed(Class::Transient);
+const FAULT: Verdict = Verdict::perhaps_processed(Class::Transient);
+const LIMITED: Verdict = Verdict::unprocessed(Class::RateLimited);
+const QUOTA: Verdict = Verdict::unprocessed(Class::OutOfQuota);
+const REJECTED: Verdict = Verdict::unprocessed(Class::Permanent);
+const FAILED: Verdict = Verdict::perhaps_processed(Class::Permanent);
+const RUNNING: Verdict = Verdict::perhaps_processed(Class::InProgress);
+const REUSED: Verdict = Verdict::perhaps_processed(Class::KeyReused);
 
 const NO_CREDIT: &str = r#"{"error":{"type":"insufficient_quota"}}"#;
 
-impl Finding {
-    fn after(self, millis: u64) -> Self {
+impl Verdict {
+    fn after_ms(self, millis: u64) -> Self {
         Self {
             hint: ms(millis),
             ..self
@@ -40,9 +42,9 @@ impl Finding {
     }
 }
 
-/// Each row is a status, headers, a body and the finding.
+/// Each row is a status, headers, a body and the verdict.
 #[track_caller]
-fn check(rows: &[(u16, &str, &str, Finding)]) {
+fn check(rows: &[(u16, &str, &str, Verdict)]) {
     for &(status, lines, body, expected) in rows {
         assert_eq!(
             classify(status, lines, body),
@@ -86,20 +88,20 @@ fn bare_statuses() {
 fn what_a_hint_changes() {
     let spent = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 9";
     check(&[
-        (503, "retry-after: 7", "", FAULT.after(7000)),
-        (503, "x-amz-retry-after: 1500", "", FAULT.after(1500)),
+        (503, "retry-after: 7", "", FAULT.after_ms(7000)),
+        (503, "x-amz-retry-after: 1500", "", FAULT.after_ms(1500)),
         (503, "retry-after: soon", "", FAULT),
-        (503, spent, "", FAULT.after(9000)),
-        (503, "", r#"{"retry_after":2}"#, FAULT.after(2000)),
+        (503, spent, "", FAULT.after_ms(9000)),
+        (503, "", r#"{"retry_after":2}"#, FAULT.after_ms(2000)),
         (503, "", r#"{"message":"Try again in 5s"}"#, FAULT),
-        (500, "retry-after: 30", "", FAULT.after(30_000)),
-        (502, "retry-after: 60", "", FAULT.after(60_000)),
-        (504, "retry-after: 120", "", FAULT.after(120_000)),
-        (521, "retry-after: 120", "", FAULT.after(120_000)),
-        (529, "retry-after: 9", "", REFUSED.after(9000)),
-        (413, "retry-after: 20", "", LIMITED.after(20_000)),
-        (413, spent, "", REJECTED.after(9000)),
-        (404, "retry-after: 1", "", REJECTED.after(1000)),
+        (500, "retry-after: 30", "", FAULT.after_ms(30_000)),
+        (502, "retry-after: 60", "", FAULT.after_ms(60_000)),
+        (504, "retry-after: 120", "", FAULT.after_ms(120_000)),
+        (521, "retry-after: 120", "", FAULT.after_ms(120_000)),
+        (529, "retry-after: 9", "", REFUSED.after_ms(9000)),
+        (413, "retry-after: 20", "", LIMITED.after_ms(20_000)),
+        (413, spent, "", REJECTED.after_ms(9000)),
+        (404, "retry-after: 1", "", REJECTED.after_ms(1000)),
         (200, "retry-after: 1\nx-should-retry: true", NO_CREDIT, SUCCESS),
     ]);
 }
@@ -111,13 +113,13 @@ fn github() {
     let spent = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1799146800";
     let left = "x-ratelimit-remaining: 41\nx-ratelimit-reset: 1799146800";
     check(&[
-        (403, spent, "", LIMITED.after(3_600_000)),
+        (403, spent, "", LIMITED.after_ms(3_600_000)),
         (403, left, r#"{"message":"Forbidden"}"#, REJECTED),
-        (403, "retry-after: 45", "", LIMITED.after(45_000)),
-        (403, "retry-after: 45", secondary, LIMITED.after(45_000)),
-        (403, spent, secondary, LIMITED.after(3_600_000)),
-        (403, left, secondary, LIMITED.after(60_000)),
-        (429, "", secondary, LIMITED.after(60_000)),
+        (403, "retry-after: 45", "", LIMITED.after_ms(45_000)),
+        (403, "retry-after: 45", secondary, LIMITED.after_ms(45_000)),
+        (403, spent, secondary, LIMITED.after_ms(3_600_000)),
+        (403, left, secondary, LIMITED.after_ms(60_000)),
+        (429, "", secondary, LIMITED.after_ms(60_000)),
     ]);
 }
 
@@ -133,17 +135,17 @@ fn openai_and_anthropic() {
         (429, "", r#"{"error":{"code":"organization_spend_limit_exceeded"}}"#, QUOTA),
         (429, "", r#"{"error":{"code":"project_spend_limit_exceeded"}}"#, QUOTA),
         (429, "", r#"{"error":{"code":"organization_usage_limit_exceeded"}}"#, QUOTA),
-        (429, "retry-after: 5", NO_CREDIT, QUOTA.after(5000)),
-        (429, refill, NO_CREDIT, QUOTA.after(360_000)),
+        (429, "retry-after: 5", NO_CREDIT, QUOTA.after_ms(5000)),
+        (429, refill, NO_CREDIT, QUOTA.after_ms(360_000)),
         (429, "", &says("Request too large for this model"), REJECTED),
         (429, "", &says("Your quota is used up; see billing"), LIMITED),
         (429, "", &daily, QUOTA),
-        (429, "retry-after: 119", &daily, LIMITED.after(119_000)),
-        (429, "retry-after: 120", &daily, QUOTA.after(120_000)),
-        (429, "", &says("On requests per day (RPD). Please try again in 7m12s. Visit us."), QUOTA.after(432_000)),
-        (429, "", &says("On tokens per day (TPD). Please try again in 1m 2.5s."), LIMITED.after(62_500)),
-        (429, refill, &says("Please try again in 20ms."), LIMITED.after(20)),
-        (429, "", &says("Please retry after 6 seconds."), LIMITED.after(6000)),
+        (429, "retry-after: 119", &daily, LIMITED.after_ms(119_000)),
+        (429, "retry-after: 120", &daily, QUOTA.after_ms(120_000)),
+        (429, "", &says("On requests per day (RPD). Please try again in 7m12s. Visit us."), QUOTA.after_ms(432_000)),
+        (429, "", &says("On tokens per day (TPD). Please try again in 1m 2.5s."), LIMITED.after_ms(62_500)),
+        (429, refill, &says("Please try again in 20ms."), LIMITED.after_ms(20)),
+        (429, "", &says("Please retry after 6 seconds."), LIMITED.after_ms(6000)),
         (429, "", &says("Try again in 2 weeks."), LIMITED),
         (529, "", r#"{"type":"error","error":{"type":"overloaded_error"}}"#, REFUSED),
         (429, "", r#"{"error":{"type":"rate_limit_error","details":{"error_code":"enforced_spend_limit_reached"}}}"#, QUOTA),
@@ -166,11 +168,11 @@ fn google() {
     };
     let reason = |reason| json!({"error": {"errors": [{"reason": reason}]}}).to_string();
     check(&[
-        (429, "", &gemini("Quota exceeded, limit: 10", &["RequestsPerMinute"]), LIMITED.after(21_500)),
-        (429, "", &gemini("", &["RequestsPerMinute", "RequestsPerDayPerProject"]), QUOTA.after(21_500)),
-        (429, "", &format!("[{}]", gemini("", &["DailyTokens"])), QUOTA.after(21_500)),
-        (429, "", &gemini("Quota exceeded, limit: 0, model: m", &[]), QUOTA.after(21_500)),
-        (429, "", &gemini("limit: 05", &[]), LIMITED.after(21_500)),
+        (429, "", &gemini("Quota exceeded, limit: 10", &["RequestsPerMinute"]), LIMITED.after_ms(21_500)),
+        (429, "", &gemini("", &["RequestsPerMinute", "RequestsPerDayPerProject"]), QUOTA.after_ms(21_500)),
+        (429, "", &format!("[{}]", gemini("", &["DailyTokens"])), QUOTA.after_ms(21_500)),
+        (429, "", &gemini("Quota exceeded, limit: 0, model: m", &[]), QUOTA.after_ms(21_500)),
+        (429, "", &gemini("limit: 05", &[]), LIMITED.after_ms(21_500)),
         (429, "", r#"{"message":"limit: 0"}"#, LIMITED),
         (429, "", r#"{"error":{"status":"RESOURCE_EXHAUSTED"}}"#, LIMITED),
         (403, "", &reason("rateLimitExceeded"), LIMITED),
@@ -204,18 +206,18 @@ fn other_vendors_and_proxies() {
     let bucket = "x-ratelimit-remaining: 0\nx-ratelimit-reset-after: 0.2\nx-ratelimit-scope: shared";
     check(&[
         // Discord.
-        (429, "retry-after: 3", r#"{"retry_after":2.41,"global":false}"#, LIMITED.after(3000)),
-        (429, bucket, r#"{"retry_after":2.41}"#, LIMITED.after(2410)),
+        (429, "retry-after: 3", r#"{"retry_after":2.41,"global":false}"#, LIMITED.after_ms(3000)),
+        (429, bucket, r#"{"retry_after":2.41}"#, LIMITED.after_ms(2410)),
         (429, "", r#"{"retry_after":-1}"#, LIMITED),
         // Shopify, Slack, Notion and Stripe.
-        (429, "retry-after: 2.0", "", LIMITED.after(2000)),
-        (429, "retry-after: 30", r#"{"ok":false,"error":"ratelimited"}"#, LIMITED.after(30_000)),
-        (429, "retry-after: 4", r#"{"code":"rate_limited"}"#, LIMITED.after(4000)),
+        (429, "retry-after: 2.0", "", LIMITED.after_ms(2000)),
+        (429, "retry-after: 30", r#"{"ok":false,"error":"ratelimited"}"#, LIMITED.after_ms(30_000)),
+        (429, "retry-after: 4", r#"{"code":"rate_limited"}"#, LIMITED.after_ms(4000)),
         (529, "", r#"{"code":"service_overload"}"#, REFUSED),
         (409, "", r#"{"code":"conflict_error"}"#, REJECTED),
         (429, "", r#"{"error":{"code":"lock_timeout"}}"#, LIMITED),
         // Envoy.
-        (503, "x-envoy-overloaded: true", "", FAULT.after(4000)),
+        (503, "x-envoy-overloaded: true", "", FAULT.after_ms(4000)),
         (429, "x-envoy-ratelimited: true", "", LIMITED),
         (503, "x-envoy-ratelimited:", "", LIMITED),
     ]);
@@ -227,14 +229,14 @@ fn the_servers_word() {
     check(&[
         (400, "x-should-retry: true", "", REFUSED),
         (507, "stripe-should-retry:  TRUE ", "", FAULT),
-        (429, "x-should-retry: true\nretry-after: 9", "", LIMITED.after(9000)),
+        (429, "x-should-retry: true\nretry-after: 9", "", LIMITED.after_ms(9000)),
         (429, "x-should-retry: true", NO_CREDIT, QUOTA),
-        (429, "x-should-retry: false", NO_CREDIT, Finding { processed: true, ..QUOTA }),
+        (429, "x-should-retry: false", NO_CREDIT, Verdict { processed: true, ..QUOTA }),
         (500, "stripe-should-retry: false", "", FAILED),
         (429, "x-should-retry: False", "", FAILED),
-        (503, "x-should-retry: false\nretry-after: 2", "", FAILED.after(2000)),
+        (503, "x-should-retry: false\nretry-after: 2", "", FAILED.after_ms(2000)),
         (400, "x-should-retry: false", "", REJECTED),
-        (403, "x-should-retry: false\nretry-after: 2", "", REJECTED.after(2000)),
+        (403, "x-should-retry: false\nretry-after: 2", "", REJECTED.after_ms(2000)),
         (500, "x-should-retry: true, false", "", FAILED),
         (500, "x-should-retry: maybe", "", FAULT),
         (201, "idempotent-replayed: true", "", SUCCESS.replayed()),
@@ -255,16 +257,16 @@ fn what_shows_that_a_key_is_deduplicated() {
         (500, "stripe-should-retry: true\nx-should-retry: false", "", FAILED, false),
         (500, "idempotency-problem: commit-unconfirmed", "", FAULT, true),
         (500, "idempotency-problem: outcome-unknown\nx-should-retry: false", "", FAILED, false),
-        (409, "idempotency-problem: In-Progress\nretry-after: 1", "", RUNNING.after(1000), true),
+        (409, "idempotency-problem: In-Progress\nretry-after: 1", "", RUNNING.after_ms(1000), true),
         (409, "idempotency-problem: in-progress\nx-should-retry: false", "", FAILED, false),
         (409, "", in_use, RUNNING, true),
         (409, "", running, RUNNING, true),
-        (409, "retry-after: 1", "", REJECTED.after(1000), false),
+        (409, "retry-after: 1", "", REJECTED.after_ms(1000), false),
     ] {
         check(&[(status, lines, body, without_key)]);
         let head = headers(lines);
         let keyed = Reply { has_key: true, ..reply(status, &head, body) };
-        assert_eq!(response(&keyed), Finding { invited: is_grounds, ..without_key }, "{lines} {body}");
+        assert_eq!(response(&keyed), Verdict { invited: is_grounds, ..without_key }, "{lines} {body}");
     }
 }
 
@@ -272,7 +274,7 @@ fn what_shows_that_a_key_is_deduplicated() {
 #[rustfmt::skip]
 fn an_idempotency_layers_own_answers() {
     check(&[
-        (503, "idempotency-problem: store-unavailable\nretry-after: 1", "", REFUSED.after(1000)),
+        (503, "idempotency-problem: store-unavailable\nretry-after: 1", "", REFUSED.after_ms(1000)),
         (408, "idempotency-problem: body-timeout", "", REFUSED),
         (400, "idempotency-problem: key-missing", "", REJECTED),
         // A handler passed this on from another server, and its own layer stored it.
@@ -289,7 +291,7 @@ fn a_conflict_on_a_deduplicated_key() {
     for (lines, after_perhaps_processed, expected) in [
         ("", false, REJECTED),
         ("", true, RUNNING),
-        ("retry-after: 1", false, RUNNING.after(1000)),
+        ("retry-after: 1", false, RUNNING.after_ms(1000)),
         ("stripe-should-retry: true", true, RUNNING.invited()),
         ("x-should-retry: false", true, REJECTED),
         ("idempotent-replayed: true", true, FAILED.replayed()),
@@ -310,7 +312,7 @@ fn a_conflict_on_a_deduplicated_key() {
 fn elasticsearch_fails_after_some_writes() {
     let whole = r#"{"took":9,"updated":1000,"batches" : 2,"failures":[{"status":429}]}"#;
     let long = format!(r#"{{"batches":2,"failures":[{}"#, r#"{"status":429},"#.repeat(9000));
-    let throttled = Finding::perhaps_processed(Class::RateLimited);
+    let throttled = Verdict::perhaps_processed(Class::RateLimited);
     check(&[
         (429, "", whole, throttled),
         (429, "", &long, throttled),
@@ -374,7 +376,7 @@ fn which_bodies_are_read() {
     }
 }
 
-fn grpc(status: u16, lines: &str) -> (Finding, bool) {
+fn grpc(status: u16, lines: &str) -> (Verdict, bool) {
     let head = headers(lines);
     let call = Reply {
         grpc: true,
@@ -388,7 +390,7 @@ fn grpc_codes() {
     for (codes, expected) in [
         ("0", SUCCESS),
         ("4 14", FAULT),
-        ("8", Finding::perhaps_processed(Class::RateLimited)),
+        ("8", Verdict::perhaps_processed(Class::RateLimited)),
         ("3 5 6 7 9 11 12 16", REJECTED),
         ("1 2 10 13 15 17 256 -1 x", FAILED),
     ] {
@@ -408,21 +410,21 @@ fn grpc_codes() {
 #[test]
 fn grpc_pushback() {
     for (code, line, expected) in [
-        (14, "grpc-retry-pushback-ms: 400", FAULT.after(400)),
-        (14, "grpc-retry-pushback-ms: 0", FAULT.after(0)),
+        (14, "grpc-retry-pushback-ms: 400", FAULT.after_ms(400)),
+        (14, "grpc-retry-pushback-ms: 0", FAULT.after_ms(0)),
         (14, "grpc-retry-pushback-ms: -1", FAILED),
         (14, "grpc-retry-pushback-ms: soon", FAILED),
         (14, "grpc-retry-pushback-ms:", FAILED),
         (14, "grpc-retry-pushback-ms: 2147483648", FAILED),
-        (14, "retry-after: 2", FAULT.after(2000)),
-        (8, "grpc-retry-pushback-ms: 400", LIMITED.after(400)),
+        (14, "retry-after: 2", FAULT.after_ms(2000)),
+        (8, "grpc-retry-pushback-ms: 400", LIMITED.after_ms(400)),
         (
             8,
             "retry-after: 2\nx-should-retry: false",
-            FAILED.after(2000),
+            FAILED.after_ms(2000),
         ),
         (3, "x-should-retry: false", REJECTED),
-        (3, "grpc-retry-pushback-ms: 400", REJECTED.after(400)),
+        (3, "grpc-retry-pushback-ms: 400", REJECTED.after_ms(400)),
     ] {
         let lines = format!("grpc-status: {code}\n{line}");
         assert_eq!(grpc(200, &lines).0, expected, "{lines}");
@@ -452,11 +454,11 @@ fn grpc_retry_info() {
     let two_seconds = status("RetryInfo", &[8, 2]);
     let minus_one = [&[8][..], &[0xff; 9], &[1]].concat();
     for (details, expected) in [
-        (&two_seconds[..], FAULT.after(2000)),
+        (&two_seconds[..], FAULT.after_ms(2000)),
         // 300 s and 1,000,000 ns.
         (
             &status("RetryInfo", &[8, 0xac, 2, 16, 0xc0, 0x84, 0x3d]),
-            FAULT.after(300_001),
+            FAULT.after_ms(300_001),
         ),
         (&status("RetryInfo", &minus_one), FAULT),
         (&status("DebugInfo", &[8, 2]), FAULT),
@@ -469,5 +471,5 @@ fn grpc_retry_info() {
         }
     }
     let alone = "grpc-status: 8\ngoogle.rpc.retryinfo-bin: CgIIAg";
-    assert_eq!(grpc(200, alone).0, LIMITED.after(2000));
+    assert_eq!(grpc(200, alone).0, LIMITED.after_ms(2000));
 }

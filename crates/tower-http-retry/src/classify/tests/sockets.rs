@@ -1,8 +1,7 @@
 //! Errors that only a real client can make, against servers on loopback.
 
 use std::{
-    future,
-    io::{self, ErrorKind},
+    future, io,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -24,10 +23,10 @@ use tokio::{
 use tower::BoxError;
 
 use super::errors::{BARRED, BROKEN, Summary, TIMED_OUT, UNREACHED, UNSENDABLE, summary};
-use crate::classify::{Cause, Class, is_go_away, is_refused_stream};
+use crate::classify::{Class, ErrorKind, is_go_away, is_refused_stream};
 
-const REFUSED: Summary = (Cause::Transport, Class::Transient, false);
-const INCOMPATIBLE: Summary = (Cause::Transport, Class::Permanent, true);
+const REFUSED: Summary = (ErrorKind::Transport, Class::Transient, false);
+const INCOMPATIBLE: Summary = (ErrorKind::Transport, Class::Permanent, true);
 
 /// The URL of a server that gives its first connection to `handle`.
 async fn serve<F>(handle: impl FnOnce(TcpStream) -> F + Send + 'static) -> String
@@ -112,7 +111,7 @@ impl Body for FailingBody {
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        Poll::Ready(Some(Err(ErrorKind::ConnectionRefused.into())))
+        Poll::Ready(Some(Err(io::ErrorKind::ConnectionRefused.into())))
     }
 }
 
@@ -122,7 +121,7 @@ async fn the_request_bodys_error_is_not_the_connections() {
         let found = post(&silent().await, http2, FailingBody).await;
         assert_eq!(
             found,
-            (Cause::RequestBody, Class::Permanent, true),
+            (ErrorKind::RequestBody, Class::Permanent, true),
             "{http2}"
         );
     }
@@ -276,7 +275,7 @@ mod with_reqwest {
         assert_eq!(summary(first), UNREACHED);
 
         let later = failure(client(), &redirecting(&url).await).await;
-        assert_eq!(summary(later), (Cause::Connect, Class::Transient, true));
+        assert_eq!(summary(later), (ErrorKind::Connect, Class::Transient, true));
     }
 
     #[tokio::test]
@@ -299,7 +298,7 @@ mod with_reqwest {
     #[tokio::test]
     async fn a_redirect_policys_error_is_not_the_connections() {
         let policy = reqwest::redirect::Policy::custom(|attempt| {
-            attempt.error(io::Error::from(ErrorKind::ConnectionRefused))
+            attempt.error(io::Error::from(io::ErrorKind::ConnectionRefused))
         });
         let stopped = failure(client().redirect(policy), &redirecting("/next").await).await;
         assert_eq!(summary(FirstHop(stopped)), UNKNOWN);

@@ -1,0 +1,171 @@
+//! The call as a tower service.
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use http::{Request, Response};
+use http_body::Body;
+use tower::{BoxError, Layer, Service, ServiceExt};
+
+use crate::{
+    body::{ReplayBody, ResponseBody},
+    call::{Call, CallFuture, Readiness, ServiceShared, Vacancy},
+    layer::RetryLayer,
+    report::Error,
+};
+
+impl<S> Layer<S> for RetryLayer {
+    type Service = Retry<S>;
+
+    fn layer(&self, inner: S) -> Retry<S> {
+        let shared = ServiceShared::over::<S>(self.shared.clone());
+        Retry::new(inner, Arc::new(shared))
+    }
+}
+
+/// The service that [`RetryLayer`] makes.
+///
+/// It is a [`Service`] if the inner one is `Clone + Send`, and the request's body is a
+/// [`ReplayBody`]. If the compiler only says that bounds are not satisfied, try
+/// [`oneshot`](Self::oneshot), whose error names the cause.
+///
+/// It must be called inside a tokio runtime with time enabled.
+pub struct Retry<S> {
+    inner: S,
+    shared: Arc<ServiceShared>,
+    /// What `poll_ready` secured for the next call.
+    readiness: Readiness,
+    vacancy: Option<Vacancy>,
+}
+
+impl<S> Retry<S> {
+    fn new(inner: S, shared: Arc<ServiceShared>) -> Self {
+        Self {
+            inner,
+            shared,
+            readiness: Readiness::Queued(None),
+            vacancy: None,
+        }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        // The caller may use up its readiness, so the next call checks again.
+        self.readiness = Readiness::Queued(None);
+        &mut self.inner
+    }
+
+    /// Gives up the retries, and returns the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+
+    /// Waits until the service is ready, and calls it once.
+    ///
+    /// This is [`ServiceExt::oneshot`], but its future is known to be `Send`. The compiler cannot
+    /// always prove that of tower's inside `tokio::spawn`, over a service that fails with
+    /// [`BoxError`].
+    pub fn oneshot<B, R>(
+        self,
+        request: Request<B>,
+    ) -> impl Future<Output = Result<Response<ResponseBody<R>>, Error>> + Send
+    where
+        S: Service<Request<B>, Response = Response<R>> + Clone + Send + 'static,
+        S::Error: Into<BoxError>,
+        S::Future: Send + 'static,
+        B: ReplayBody,
+        R: Body + Send + 'static,
+        R::Error: Into<BoxError>,
+    {
+        ServiceExt::oneshot(self, request)
+    }
+}
+
+impl<S, B, R> Service<Request<B>> for Retry<S>
+where
+    S: Service<Request<B>, Response = Response<R>> + Clone + Send + 'static,
+    S::Error: Into<BoxError>,
+    S::Future: Send + 'static,
+    B: ReplayBody,
+    R: Body + Send + 'static,
+    R::Error: Into<BoxError>,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = Error;
+    type Future = ResponseFuture<R>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if let Poll::Ready(result) = self.inner.poll_ready(cx) {
+            self.vacancy = None;
+            result.map_err(|error| Error::before_call(error.into()))?;
+            self.readiness = Readiness::Ready;
+            return Poll::Ready(Ok(()));
+        }
+        if self.shared.layer.max_queued == 0 {
+            return Poll::Pending;
+        }
+        if !matches!(self.readiness, Readiness::Queued(Some(_))) {
+            let place = self.shared.queue.poll_place(&mut self.vacancy, cx);
+            if place.is_pending() {
+                // The polled instance is in line for a permit, which an idle handle would keep.
+                self.inner = self.inner.clone();
+                self.readiness = Readiness::Queued(None);
+            }
+            self.readiness = Readiness::Queued(Some(ready!(place)));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> ResponseFuture<R> {
+        // The polled instance holds the permit, or the place in line for one.
+        let fresh = self.inner.clone();
+        let polled = mem::replace(&mut self.inner, fresh);
+        let readiness = mem::replace(&mut self.readiness, Readiness::Queued(None));
+        let call = Call::start(&self.shared, polled, readiness, request, Call::offer_resume);
+        ResponseFuture(call)
+    }
+}
+
+impl<S: Clone> Clone for Retry<S> {
+    fn clone(&self) -> Self {
+        Self::new(self.inner.clone(), self.shared.clone())
+    }
+}
+
+impl<S> fmt::Debug for Retry<S> {
+    // The inner service may print credentials.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Retry")
+            .field("settings", &self.shared.layer.settings)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The future of [`Retry`]. Dropping it stops the call.
+///
+/// `R` is the inner service's response body.
+pub struct ResponseFuture<R>(CallFuture<'static, R>);
+
+impl<R> Future for ResponseFuture<R> {
+    type Output = Result<Response<ResponseBody<R>>, Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl<R> fmt::Debug for ResponseFuture<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

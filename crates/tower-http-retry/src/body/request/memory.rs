@@ -1,0 +1,75 @@
+//! How much of a stream is recorded, and from which of the layer's caps.
+
+use super::tape::Tape;
+use crate::body::{Cap, Lease};
+
+/// What is recorded of a stream that does not state its length. It may never end.
+const SMALL: usize = 1 << 20;
+/// The longest stated length that is recorded. It covers forms, images and documents.
+const LARGE: usize = 32 << 20;
+/// The size of each of the two caps.
+const CAP: usize = 256 << 20;
+
+/// The memory that a layer's calls may hold for their retries.
+pub(crate) struct Memory {
+    /// For failed responses, and for recordings up to [`SMALL`].
+    small: Cap,
+    /// For longer recordings, so that they cannot use up the room that other retries need.
+    large: Cap,
+}
+
+impl Memory {
+    pub(crate) fn new(replay_limit: Option<usize>) -> Self {
+        Self {
+            small: Cap::new(CAP),
+            large: Cap::new(CAP.max(replay_limit.unwrap_or_default())),
+        }
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.small.used() + self.large.used()
+    }
+
+    /// Room for the start of a failed response.
+    pub(crate) fn lease(&self, bytes: usize) -> Option<Lease> {
+        self.small.lease(bytes)
+    }
+
+    /// An empty recording, for a stream that may have stated its length.
+    pub(super) fn tape(&self, stated: Option<u64>, replay_limit: Option<usize>) -> Tape {
+        let limit = match stated {
+            Some(length) => {
+                let limit = replay_limit.unwrap_or(LARGE);
+                if length <= limit as u64 { limit } else { 0 }
+            }
+            None => replay_limit.unwrap_or(SMALL),
+        };
+        let room = Room {
+            lease: self.small.empty_lease(),
+            large: Some(self.large.clone()),
+            stated: stated.map_or(0, |length| length.try_into().unwrap_or(usize::MAX)),
+        };
+        Tape::empty(limit, room)
+    }
+}
+
+/// One recording's share of the [`Memory`].
+pub(super) struct Room {
+    lease: Lease,
+    /// The cap to move to, until the recording has.
+    large: Option<Cap>,
+    stated: usize,
+}
+
+impl Room {
+    /// Makes room for a recording of `len` bytes in all.
+    #[must_use]
+    pub(super) fn fit(&mut self, len: usize) -> bool {
+        // A stated length is taken whole. Many uploads at once would otherwise all stop half-way.
+        let len = len.max(self.stated);
+        if let Some(large) = self.large.take_if(|_| len > SMALL) {
+            self.lease = large.empty_lease();
+        }
+        self.lease.grow(len.saturating_sub(self.lease.amount()))
+    }
+}

@@ -1,0 +1,112 @@
+//! Waits for an attempt as [`Call::receive`] does, and sends a second copy if it is slow.
+
+use std::{
+    future::poll_fn,
+    mem,
+    pin::{Pin, pin},
+    task::Poll,
+};
+
+use http::Response;
+use tokio::time::Instant;
+
+use super::{Answer, Call, InFlight, Inner, InnerBody, send::Sent};
+use crate::{
+    body::{Held, ReplayBody},
+    decide::Grounds,
+    time::{self, When},
+};
+
+impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
+    /// When the attempt that went out at `sent` is due for a hedge, if it can have one.
+    #[inline]
+    pub(super) fn hedge_at(&self, sent: Instant, now: Instant) -> Option<When> {
+        let delay = self.hedge_delay(now)?;
+        let settings = self.scope.settings();
+        // An upstream that deduplicates would answer the copy with a 409.
+        let may_hedge = self.state.attempts == 1
+            && settings.max_attempts.get() > 1
+            && Grounds::of(&self.head, settings) == Grounds::Idempotent
+            && self.head.key_retention(settings).is_none();
+        may_hedge.then(|| When::after(sent, delay))
+    }
+
+    /// Gives the first good answer, or else the last one. `sent` becomes the attempt that got it.
+    pub(super) async fn receive_hedged(&mut self, future: S::Future, sent: &mut Sent) -> Answer<R> {
+        let mut first = Box::pin(future);
+        // The origin may slow down meanwhile, which puts the hedge off.
+        while let Some(at) = self.hedge_at(sent.at, Instant::now())
+            && !at.has_passed(Instant::now())
+        {
+            if let Some(answer) = time::timeout_at(at, self.receive(first.as_mut(), sent)).await {
+                return answer;
+            }
+        }
+        let Some(hedge) = self.send_hedge(sent).await else {
+            return self.receive(first.as_mut(), sent).await;
+        };
+
+        let (mut second, mut other) = (Box::pin(hedge.future), hedge.sent);
+        let (answer, is_first) = self
+            .race((first.as_mut(), sent), (second.as_mut(), &mut other))
+            .await;
+        if !is_first {
+            mem::swap(sent, &mut other);
+            mem::swap(&mut first, &mut second);
+        }
+        drop(first);
+        if matches!(&answer, Answer::Response(response) if self.settles_hedge(response)) {
+            self.state.on_abandon(Some(sent.number), Instant::now());
+            return answer;
+        }
+
+        // While the other attempt is in flight, a failure is only noted.
+        let failed = mem::replace(sent, other);
+        self.judge(failed, answer.map(Held::unread), Instant::now());
+        self.last = None;
+        self.receive(second.as_mut(), sent).await
+    }
+
+    /// Sends a second copy, but only if it can go at once.
+    async fn send_hedge(&mut self, first: &Sent) -> Option<InFlight<S::Future>> {
+        let now = Instant::now();
+        self.hedge_at(first.at, now)?;
+        if self.scope.layer().is_shut_down() || !self.upload.is_complete() {
+            return None;
+        }
+        let ready = poll_fn(|cx| Poll::Ready(self.inner.poll_ready(cx).map(|ready| ready.is_ok())));
+        let is_ready = ready.await == Poll::Ready(true);
+        let permit = is_ready.then(|| self.admit_hedge(now)).flatten();
+        let hedge = permit.and_then(|permit| self.send_again(permit, now).ok());
+        self.release_inner();
+        hedge
+    }
+
+    /// The answer that comes first, and whether it is the first attempt's.
+    async fn race(
+        &mut self,
+        mut first: (Pin<&mut S::Future>, &mut Sent),
+        mut second: (Pin<&mut S::Future>, &mut Sent),
+    ) -> (Answer<R>, bool) {
+        let (mut first_timer, mut second_timer) =
+            (pin!(time::Timer::default()), pin!(time::Timer::default()));
+        poll_fn(
+            |cx| match self.poll_answer(first.0.as_mut(), first.1, first_timer.as_mut(), cx) {
+                Poll::Ready(answer) => Poll::Ready((answer, true)),
+                Poll::Pending => self
+                    .poll_answer(second.0.as_mut(), second.1, second_timer.as_mut(), cx)
+                    .map(|answer| (answer, false)),
+            },
+        )
+        .await
+    }
+
+    /// Whether a response is worth more than whatever the other attempt may bring. The rejection of
+    /// a write is not, since the other attempt may have caused it.
+    fn settles_hedge(&self, response: &Response<R>) -> bool {
+        let status = response.status();
+        let is_answer =
+            status.is_client_error() && !matches!(status.as_u16(), 408 | 421 | 425 | 429);
+        self.is_success(response) || is_answer && self.head.method().is_safe()
+    }
+}

@@ -1,0 +1,91 @@
+//! Waits for an attempt's response head.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+};
+
+use http::Response;
+use tokio::time::Instant;
+use tower::BoxError;
+
+use super::{Call, Inner, InnerBody, probe::limit_connects, send::Sent};
+use crate::{
+    body::ReplayBody,
+    time::{Timer, When},
+};
+
+/// How an attempt ended.
+pub(super) enum Answer<T> {
+    Response(Response<T>),
+    Error(BoxError),
+    /// A response came, and its body failed while the layer was reading it.
+    BodyError(BoxError),
+    TimedOut,
+}
+
+impl<T> Answer<T> {
+    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Answer<U> {
+        match self {
+            Self::Response(response) => Answer::Response(response.map(change)),
+            Self::Error(error) => Answer::Error(error),
+            Self::BodyError(error) => Answer::BodyError(error),
+            Self::TimedOut => Answer::TimedOut,
+        }
+    }
+}
+
+impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
+    #[inline(always)]
+    pub(super) async fn receive(
+        &mut self,
+        mut future: Pin<&mut S::Future>,
+        sent: &mut Sent,
+    ) -> Answer<R> {
+        if self.is_past_deadline() {
+            return Answer::TimedOut;
+        }
+        let mut timer = pin!(Timer::default());
+        poll_fn(|cx| self.poll_answer(future.as_mut(), sent, timer.as_mut(), cx)).await
+    }
+
+    /// Most inner futures send nothing until their first poll, and must not if it comes late.
+    #[inline]
+    pub(super) fn is_past_deadline(&self) -> bool {
+        let deadline = self.state.limits.deadline;
+        deadline != When::Never && deadline.has_passed(Instant::now())
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_answer(
+        &mut self,
+        future: Pin<&mut S::Future>,
+        sent: &mut Sent,
+        mut timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Answer<R>> {
+        let polled = match self.scope.settings().attempt_timeout {
+            Some(_) => limit_connects(sent.end, || future.poll(cx)),
+            None => future.poll(cx),
+        };
+        match polled {
+            Poll::Ready(Ok(response)) => Poll::Ready(Answer::Response(response)),
+            Poll::Ready(Err(error)) => Poll::Ready(Answer::Error(error.into())),
+            Poll::Pending => loop {
+                ready!(timer.as_mut().poll_until(sent.end, cx));
+                if !self.extend_for_upload(sent) {
+                    sent.probe.before_drop();
+                    return Poll::Ready(Answer::TimedOut);
+                }
+            },
+        }
+    }
+
+    /// Gives an attempt more time if its upload has moved on, and says whether it got any.
+    pub(super) fn extend_for_upload(&mut self, sent: &mut Sent) -> bool {
+        self.state.on_upload_progress(self.upload.progress());
+        let end = self.end_of_attempt(self.state.end(), sent.at);
+        std::mem::replace(&mut sent.end, end) < end
+    }
+}

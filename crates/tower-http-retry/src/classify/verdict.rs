@@ -1,0 +1,113 @@
+use std::time::Duration;
+
+/// What an attempt came to, and so what may follow it.
+///
+/// A [`retry_if`](crate::RetryBuilder::retry_if) closure returns one to teach the layer a dialect.
+/// The layer keeps what it knows and the closure does not say: the server's own wait, and whether
+/// the request was processed.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_http_retry::{RetryLayer, Verdict};
+///
+/// let layer = RetryLayer::builder()
+///     .retry_if(|seen| match seen.status().map(|status| status.as_u16()) {
+///         Some(420) => Verdict::throttled().after(Duration::from_secs(5)).not_processed(),
+///         _ => seen.verdict(),
+///     })
+///     .build();
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Verdict {
+    pub(crate) class: Class,
+    /// False only where the outcome shows that the request had no effect.
+    pub(crate) processed: bool,
+    /// The server's wait, from receipt of the head.
+    pub(crate) hint: Option<Duration>,
+    /// The server has shown that it deduplicates this key, which is grounds for a repeat.
+    pub(crate) invited: bool,
+    /// The response is the stored answer to an earlier request with the same key.
+    pub(crate) replayed: bool,
+}
+
+impl Verdict {
+    /// Another attempt may succeed. This is the same as returning `true`.
+    ///
+    /// It does not make a repeat safe: a request that may have been processed still needs grounds.
+    pub const fn retry() -> Self {
+        Self::perhaps_processed(Class::Transient)
+    }
+
+    /// The caller is too fast. The call is retried, and the calls that share its limit slow down.
+    pub const fn throttled() -> Self {
+        Self::perhaps_processed(Class::RateLimited)
+    }
+
+    /// Make no further attempt. This is the same as returning `false`: a success stays one.
+    pub const fn stop() -> Self {
+        Self::perhaps_processed(Class::Permanent)
+    }
+
+    /// Come back no sooner than this. If the server asked for a longer wait, that one counts.
+    pub fn after(mut self, wait: Duration) -> Self {
+        self.hint = self.hint.max(Some(wait));
+        self
+    }
+
+    /// The request had no effect, so even a POST can be sent again. Say this only where the
+    /// upstream guarantees it. It counts for nothing after a redirect, or on a replayed response.
+    pub const fn not_processed(mut self) -> Self {
+        self.processed = false;
+        self
+    }
+
+    /// The request had no effect.
+    pub(crate) const fn unprocessed(class: Class) -> Self {
+        Self::perhaps_processed(class).not_processed()
+    }
+
+    /// The request may have had an effect.
+    pub(crate) const fn perhaps_processed(class: Class) -> Self {
+        Self {
+            class,
+            processed: true,
+            hint: None,
+            invited: false,
+            replayed: false,
+        }
+    }
+}
+
+impl From<bool> for Verdict {
+    fn from(is_worth_retrying: bool) -> Self {
+        if is_worth_retrying {
+            Self::retry()
+        } else {
+            Self::stop()
+        }
+    }
+}
+
+/// The kind of outcome, by what another attempt could bring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Success,
+    /// A fault that may pass.
+    Transient,
+    /// The caller is too fast.
+    RateLimited,
+    /// An earlier request with the same idempotency key is still running.
+    InProgress,
+    /// A daily, monthly or billing quota is used up.
+    OutOfQuota,
+    /// The idempotency key was used before, for another request.
+    KeyReused,
+    Permanent,
+}
+
+impl Class {
+    pub(crate) fn is_worth_retrying(self) -> bool {
+        matches!(self, Self::Transient | Self::RateLimited | Self::InProgress)
+    }
+}

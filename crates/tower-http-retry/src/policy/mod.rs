@@ -1,0 +1,19 @@
+//! The settings of a call, and the request extensions that change them.
+
+mod backoff;
+mod deadline;
+mod extensions;
+#[cfg(feature = "serde")]
+mod file;
+mod key;
+mod origin;
+mod overrides;
+mod settings;
+
+pub use backoff::Backoff;
+pub use deadline::Deadline;
+pub use extensions::{Account, Repeatable, Resend};
+pub use key::IdempotencyKey;
+pub(crate) use origin::{Origin, port};
+pub use overrides::Policy;
+pub(crate) use settings::{MaxAttempts, Settings};

@@ -1,0 +1,198 @@
+use std::{fmt, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    decide::{Attempt, Failure, Grounds, State, StopReason},
+    policy::Settings,
+    request::Snapshot,
+    time::HORIZON,
+};
+
+/// What became of a call: each attempt, why it stopped, and what to do next.
+///
+/// It is in the extensions of every response but a first-try success, and in every [`Error`].
+///
+/// ```
+/// use tower_http_retry::{Failure, Report};
+///
+/// fn needs_a_person<B>(response: &http::Response<B>) -> bool {
+///     let report = response.extensions().get::<Report>();
+///     report.and_then(Report::failure) == Some(Failure::OutcomeUnknown)
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Report {
+    pub(super) history: Vec<Attempt>,
+    pub(super) stop_reason: StopReason,
+    pub(super) failure: Option<Failure>,
+    pub(super) may_have_applied: bool,
+    pub(super) retry_after: Option<Duration>,
+    pub(super) elapsed: Duration,
+    pub(super) budget_wait: Duration,
+    pub(super) pacer_wait: Duration,
+    pub(super) origin: String,
+    pub(super) request_id: String,
+    pub(super) key: Option<String>,
+}
+
+impl Report {
+    pub(crate) fn new(
+        state: &State,
+        reason: StopReason,
+        head: &Snapshot,
+        settings: &Settings,
+        request_id: &str,
+    ) -> Self {
+        let now = Instant::now();
+        let key = head.key(settings);
+        Self {
+            history: state.history.clone(),
+            stop_reason: reason,
+            failure: state.failure(reason, Grounds::of(head, settings), head.method()),
+            may_have_applied: state.may_have_applied(),
+            retry_after: state.retry_after(now),
+            elapsed: now.saturating_duration_since(state.started),
+            budget_wait: state.budget_wait,
+            pacer_wait: state.pacer_wait,
+            origin: head.origin(),
+            request_id: request_id.to_owned(),
+            key: key.map(|key| String::from_utf8_lossy(key).into_owned()),
+        }
+    }
+
+    /// How many attempts were sent.
+    pub fn attempts(&self) -> u32 {
+        self.history.len() as u32
+    }
+
+    /// Each attempt, in the order in which they ended.
+    pub fn history(&self) -> &[Attempt] {
+        &self.history
+    }
+
+    /// Why there was no further attempt.
+    pub fn stop_reason(&self) -> StopReason {
+        self.stop_reason
+    }
+
+    /// What to do next, or `None` if the call succeeded.
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    /// Whether the request may have taken effect. False only if no attempt at all was processed.
+    pub fn may_have_applied(&self) -> bool {
+        self.may_have_applied
+    }
+
+    /// When to come back, if the server said. It is at most 30 years, so it can be added to an
+    /// `Instant`.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// The time from `call` until this report.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// How long the call waited for the retry budget.
+    pub fn budget_wait(&self) -> Duration {
+        self.budget_wait
+    }
+
+    /// How long the call waited for the pacer.
+    pub fn pacer_wait(&self) -> Duration {
+        self.pacer_wait
+    }
+
+    /// The request's scheme, host and port, such as `https://api.example.com`, to label an alert.
+    /// A default port is left out. It is empty for a relative URI.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// The ID on this call's events: tower-http's `RequestId`, or else the request's
+    /// `x-request-id` header, or else a random one that the upstream has not seen.
+    pub fn request_id(&self) -> &str {
+        &self.request_id
+    }
+
+    /// The idempotency key that the request carried, without quotes.
+    pub fn idempotency_key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// A call with nothing to tell.
+    pub(crate) fn is_first_try_success(&self) -> bool {
+        self.stop_reason == StopReason::Succeeded
+            && self.attempts() == 1
+            && self.pacer_wait.is_zero()
+    }
+
+    /// Puts the attempts of a retry layer beneath in place of the one that they made up.
+    pub(crate) fn absorb(&mut self, beneath: &Self) {
+        self.history.pop();
+        let before = self.attempts();
+        self.history
+            .extend(beneath.history.iter().map(|attempt| Attempt {
+                number: attempt.number.saturating_add(before),
+                ..*attempt
+            }));
+        if self.failure != Some(Failure::OutcomeUnknown) {
+            self.failure = beneath.failure;
+        }
+        self.retry_after = beneath.retry_after;
+        self.budget_wait += beneath.budget_wait;
+        self.pacer_wait += beneath.pacer_wait;
+        self.key = self.key.take().or_else(|| beneath.key.clone());
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.history.as_slice() {
+            [] => f.write_str("not sent")?,
+            [only] => write!(f, "{} after 1 attempt", only.outcome)?,
+            [.., last] => write!(f, "{} after {} attempts", last.outcome, self.attempts())?,
+        }
+        write!(
+            f,
+            " in {:.1?}; stopped because {}",
+            self.elapsed, self.stop_reason
+        )?;
+        if self.failure.is_none() {
+            return Ok(());
+        }
+        if let Some(wait) = self.retry_after.filter(|wait| *wait < HORIZON) {
+            write!(f, "; come back in {wait:.1?}")?;
+        }
+        f.write_str(match self.stop_reason {
+            StopReason::KeyReused => "; find out what that was before using a new key",
+            StopReason::NotRepeatable => {
+                "; the request may have been applied; to allow a repeat, mark the request \
+                 `Repeatable::Yes`, declare `upstream_deduplicates` or `origin_deduplicates`, \
+                 or set a `verify` hook"
+            }
+            _ if self.may_have_applied => "; the request may have been applied",
+            _ => "; the request was not applied",
+        })
+    }
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Report")
+            .field("stop_reason", &self.stop_reason)
+            .field("failure", &self.failure)
+            .field("may_have_applied", &self.may_have_applied)
+            .field("retry_after", &self.retry_after)
+            .field("budget_wait", &self.budget_wait)
+            .field("pacer_wait", &self.pacer_wait)
+            .field("origin", &self.origin)
+            .field("request_id", &self.request_id)
+            .field("history", &self.history)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,7 @@
+//! What is kept of a request's head, and what can be read from it.
+
+mod fields;
+pub(crate) mod grpc;
+mod snapshot;
+
+pub(crate) use snapshot::Snapshot;
