@@ -13,14 +13,23 @@ use tower::{
     BoxError, Layer, ServiceBuilder, ServiceExt, limit::GlobalConcurrencyLimitLayer,
     util::BoxCloneService,
 };
+use tower_http::follow_redirect::FollowRedirect;
 use tower_http_retry::{Backoff, Deadline, Hedge, Repeatable, RetryLayer};
 
-use crate::upstream::Upstream;
+use crate::{
+    fault::Fault,
+    upstream::{Record, Upstream},
+};
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 pub(crate) type Stack = BoxCloneService<Request<Body>, Response<()>, BoxError>;
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 86_400);
+
+/// The limits of a call that has neither a deadline nor a `max_elapsed`.
+pub(crate) const DEFAULT_TIME: Duration = Duration::from_secs(600);
+const DEFAULT_WAITS: Duration = Duration::from_secs(120);
+const DEFAULT_ATTEMPTS: usize = 4;
 
 /// From a millisecond to `longest` seconds, evenly over the orders of magnitude.
 pub(crate) fn time(rng: &mut StdRng, longest: f64) -> Duration {
@@ -42,6 +51,9 @@ enum Order {
     OverTimeoutAndLimit,
     OverLoadShed,
     OverBuffer,
+    OverRedirects,
+    OverBufferAndRedirects,
+    OverBoxedRedirects,
     UnderTimeout,
     UnderLimit,
     Twice,
@@ -49,12 +61,12 @@ enum Order {
 
 #[derive(Debug)]
 pub(crate) struct Settings {
-    pub(crate) max_attempts: u32,
+    max_attempts: Option<u32>,
     pub(crate) deduplicates: bool,
     pub(crate) permits: usize,
     deadline: Option<Duration>,
     max_elapsed: Option<Duration>,
-    attempt_timeout: Duration,
+    attempt_timeout: Option<Duration>,
     backoff: Backoff,
     max_queued: usize,
     /// Key injection, budget, pacer, `fail_fast`, hedging, `verify`, `retry_if`, `buffer_response`.
@@ -74,6 +86,7 @@ pub(crate) struct Call {
     pause: Option<Duration>,
     method: &'static str,
     is_conditional: bool,
+    is_append: bool,
     has_own_key: bool,
     repeatable: Option<Repeatable>,
     deadline: Option<Duration>,
@@ -93,17 +106,20 @@ impl Case {
             OverTimeoutAndLimit,
             OverLoadShed,
             OverBuffer,
+            OverRedirects,
+            OverBufferAndRedirects,
+            OverBoxedRedirects,
             UnderTimeout,
             UnderLimit,
             Twice,
         ];
         let settings = Settings {
-            max_attempts: rng.random_range(1..=8),
+            max_attempts: maybe(rng, 0.7, |rng| rng.random_range(1..=8)),
             deduplicates: rng.random(),
             permits: rng.random_range(1..=4),
             deadline: maybe(rng, 0.3, |rng| time(rng, 300.0) * 10),
             max_elapsed: maybe(rng, 0.2, |rng| time(rng, 300.0) * 10),
-            attempt_timeout: maybe(rng, 0.4, |rng| time(rng, 30.0)).unwrap_or(Duration::MAX),
+            attempt_timeout: maybe(rng, 0.4, |rng| time(rng, 2000.0)),
             backoff: match rng.random_range(0..3) {
                 0 => Backoff::fixed(time(rng, 10.0)),
                 1 => Backoff::exponential(time(rng, 2.0), time(rng, 60.0)),
@@ -152,6 +168,13 @@ impl Case {
             ),
             Order::OverLoadShed => erased!(retry.load_shed().layer(limit).service(inner)),
             Order::OverBuffer => erased!(retry.buffer(2).service(inner)),
+            Order::OverRedirects => erased!(retry.service(FollowRedirect::new(inner))),
+            Order::OverBufferAndRedirects => {
+                erased!(retry.buffer(2).service(FollowRedirect::new(inner)))
+            }
+            Order::OverBoxedRedirects => {
+                erased!(retry.service(FollowRedirect::new(inner).boxed_clone()))
+            }
             Order::UnderTimeout => {
                 erased!(
                     ServiceBuilder::new()
@@ -183,8 +206,6 @@ impl Case {
             buffer,
         ] = settings.switches;
         let mut builder = RetryLayer::builder()
-            .max_attempts(settings.max_attempts)
-            .attempt_timeout(settings.attempt_timeout)
             .backoff(settings.backoff)
             .max_queued(settings.max_queued)
             .upstream_deduplicates(settings.deduplicates)
@@ -192,6 +213,12 @@ impl Case {
             .retry_budget(budget)
             .pacer(pacer)
             .fail_fast(fail_fast);
+        if let Some(max_attempts) = settings.max_attempts {
+            builder = builder.max_attempts(max_attempts);
+        }
+        if let Some(timeout) = settings.attempt_timeout {
+            builder = builder.attempt_timeout(timeout);
+        }
         if let Some(deadline) = settings.deadline {
             builder = builder.deadline(deadline);
         }
@@ -224,7 +251,10 @@ impl Case {
         } = self.settings;
         let can_be_busy = matches!(
             order,
-            Order::OverLimit | Order::OverTimeoutAndLimit | Order::OverBuffer
+            Order::OverLimit
+                | Order::OverTimeoutAndLimit
+                | Order::OverBuffer
+                | Order::OverBufferAndRedirects
         );
         let is_held_up =
             order == Order::UnderLimit || (can_be_busy && max_queued < self.calls.len());
@@ -245,14 +275,50 @@ impl Case {
             .into_iter()
             .chain(call.deadline)
             .min();
-        let is_unlimited = self.settings.order == Order::Twice;
-        let default = (deadline.is_none() && !is_unlimited).then_some(Duration::from_secs(120));
+        let default = self
+            .has_default_limits(call)
+            .then(|| DEFAULT_TIME.max(self.settings.attempt_timeout.unwrap_or_default()));
         let max_elapsed = self
             .settings
             .max_elapsed
             .or(default)
             .filter(|_| call.pause.is_none());
         max_elapsed.into_iter().chain(deadline).min()
+    }
+
+    pub(crate) fn has_default_limits(&self, call: &Call) -> bool {
+        let settings = &self.settings;
+        let limit = settings.deadline.or(settings.max_elapsed).or(call.deadline);
+        limit.is_none() && settings.order != Order::Twice
+    }
+
+    /// The most time between attempts, in all, where the layer's own waits are all of that time.
+    pub(crate) fn max_waits_of(&self, call: &Call) -> Option<Duration> {
+        let [.., hedge, verify, _, _] = self.settings.switches;
+        let only_waits = self.settings.order == Order::Alone && !hedge && !verify;
+        (only_waits && call.pause.is_none() && self.has_default_limits(call))
+            .then_some(DEFAULT_WAITS)
+    }
+
+    /// A maximum that is set is a hard cap. The default counts only a call's own failures, so it
+    /// leaves out "still running", and may leave out what fails while other calls fail too.
+    pub(crate) fn max_attempts_of(&self, seen: &Record) -> Option<usize> {
+        let is_conflict = |fault: &&Option<Fault>| {
+            matches!(fault, Some(Fault::Hinted(409) | Fault::Misleading(409, ..)))
+        };
+        let conflicts = seen.faults.iter().filter(is_conflict).count();
+        let default = (self.calls.len() == 1).then_some(DEFAULT_ATTEMPTS + conflicts);
+        self.settings
+            .max_attempts
+            .map(|max| max as usize)
+            .or(default)
+    }
+
+    pub(crate) fn follows_redirects(&self) -> bool {
+        matches!(
+            self.settings.order,
+            Order::OverRedirects | Order::OverBufferAndRedirects | Order::OverBoxedRedirects
+        )
     }
 
     pub(crate) fn has_timeout_above(&self) -> bool {
@@ -276,6 +342,7 @@ impl Call {
                 ],
             ),
             is_conditional: rng.random_bool(0.2),
+            is_append: rng.random_bool(0.2),
             has_own_key: rng.random_bool(0.2),
             repeatable: maybe(rng, 0.2, |rng| {
                 pick(rng, &[Repeatable::Yes, Repeatable::No])
@@ -288,15 +355,20 @@ impl Call {
     pub(crate) fn is_harmless(&self) -> bool {
         match (self.repeatable, self.method) {
             (Some(word), _) => word == Repeatable::Yes,
-            (None, "PUT" | "DELETE") => !self.is_conditional,
+            (None, "PUT" | "DELETE") => !self.is_conditional && !self.is_append,
             (None, method) => method == "GET",
         }
     }
 
     pub(crate) fn request(&self, tracer: &Arc<()>) -> Request<Body> {
+        let query = if self.is_append {
+            "?comp=appendblock"
+        } else {
+            ""
+        };
         let mut request = Request::builder()
             .method(self.method)
-            .uri(format!("http://api.test/calls/{}", self.id))
+            .uri(format!("http://api.test/calls/{}{query}", self.id))
             .extension(self.id)
             .extension(tracer.clone());
         if self.is_conditional {

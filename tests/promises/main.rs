@@ -5,6 +5,7 @@
 //! `PROMISE_CASES=1000000` runs more of them.
 
 mod case;
+mod fault;
 mod upstream;
 
 use std::{
@@ -19,7 +20,7 @@ use futures_util::future::join_all;
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::time::{Instant, sleep, timeout};
 use tower::ServiceExt;
-use tower_http_retry::{Error, Report};
+use tower_http_retry::{Error, Report, StopReason};
 
 use crate::{
     case::{Call, Case, Stack},
@@ -102,6 +103,21 @@ async fn check(seed: u64, totals: &mut Totals) {
         for end in ended.deadline.into_iter().chain(elapsed_end) {
             assert!(ended.at <= end + TICK, "outlived its time, {}", context());
         }
+        if let Some(max) = case.max_waits_of(call) {
+            let rounding = TICK * seen.arrivals.len() as u32;
+            assert!(
+                seen.waited <= max + rounding,
+                "waited too long, {}",
+                context()
+            );
+        }
+        if let (Some(Some(report)), Some(first)) = (&ended.report, seen.arrivals.first())
+            && report.stop_reason() == StopReason::MaxElapsed
+            && case.has_default_limits(call)
+        {
+            let was_patient = ended.at >= *first + case::DEFAULT_TIME || report.attempts() > 1;
+            assert!(was_patient, "cut a slow answer, {}", context());
+        }
         assert!(
             !seen.came_early,
             "came back before the server's time, {}",
@@ -114,7 +130,8 @@ async fn check(seed: u64, totals: &mut Totals) {
         );
 
         assert!(
-            seen.arrivals.len() <= case.settings.max_attempts as usize,
+            case.max_attempts_of(&seen)
+                .is_none_or(|max| seen.arrivals.len() <= max),
             "too many, {}",
             context()
         );

@@ -1,8 +1,7 @@
-//! A model upstream that fails at random, but never lies about what it has done.
+//! A model upstream that fails at random. Only its rejections are sure to be true.
 
 use std::{
     collections::HashSet,
-    io,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
@@ -17,40 +16,10 @@ use tokio::time::{Instant, sleep};
 use tower::{BoxError, Service};
 use tower_http_retry::Verified;
 
-use crate::case::{Body, Call, Case, time};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fault {
-    Status(u16),
-    Hinted(u16),
-    ShouldRetry(u16, bool),
-    OutOfQuota,
-    Error(io::ErrorKind),
-    Stall,
-}
-
-/// Each fault, and whether it can come after an effect.
-const FAULTS: [(Fault, bool); 19] = [
-    (Fault::Error(io::ErrorKind::ConnectionRefused), false),
-    (Fault::Status(400), false),
-    (Fault::Status(429), false),
-    (Fault::Status(529), false),
-    (Fault::Hinted(429), false),
-    (Fault::Hinted(503), false),
-    (Fault::OutOfQuota, false),
-    (Fault::ShouldRetry(500, true), false),
-    (Fault::ShouldRetry(429, false), true),
-    (Fault::Status(408), true),
-    (Fault::Status(500), true),
-    (Fault::Status(503), true),
-    (Fault::Status(507), true),
-    (Fault::Hinted(502), true),
-    (Fault::Hinted(504), true),
-    (Fault::Error(io::ErrorKind::ConnectionReset), true),
-    (Fault::Error(io::ErrorKind::TimedOut), true),
-    (Fault::Error(io::ErrorKind::Other), true),
-    (Fault::Stall, true),
-];
+use crate::{
+    case::{Body, Call, Case, time},
+    fault::{Fault, KINDS, Kind, LATER_HOP, REDIRECT},
+};
 
 /// What the upstream saw of one call.
 #[derive(Clone, Debug, Default)]
@@ -59,7 +28,10 @@ pub(crate) struct Record {
     pub(crate) effects: usize,
     pub(crate) came_early: bool,
     pub(crate) got_wrong_body: bool,
-    faults: Vec<Option<Fault>>,
+    /// The time from each answer to the next arrival, in all.
+    pub(crate) waited: Duration,
+    pub(crate) faults: Vec<Option<Fault>>,
+    answered: Option<Instant>,
     body: Vec<u8>,
     not_before: Option<Instant>,
 }
@@ -70,7 +42,7 @@ struct State {
     /// The keys that have taken effect, if this upstream deduplicates.
     keys: Option<HashSet<HeaderValue>>,
     /// The faults of this case. A few at a time make for streaks.
-    faults: Vec<(Fault, bool)>,
+    faults: Vec<Kind>,
     fault_rate: f64,
 }
 
@@ -84,10 +56,15 @@ impl Upstream {
             ..Record::default()
         };
         let kinds = rng.random_range(1..=6);
+        let redirect = case.follows_redirects().then_some(REDIRECT);
         Self(Arc::new(Mutex::new(State {
             records: case.calls.iter().map(record).collect(),
             keys: case.settings.deduplicates.then(HashSet::new),
-            faults: FAULTS.sample(&mut rng, kinds).copied().collect(),
+            faults: KINDS
+                .sample(&mut rng, kinds)
+                .copied()
+                .chain(redirect)
+                .collect(),
             fault_rate: *[0.1, 0.6, 0.8, 1.0].choose(&mut rng).unwrap(),
             rng,
         })))
@@ -124,33 +101,19 @@ impl Upstream {
         record.got_wrong_body |= record.body != body;
     }
 
-    fn answer(
-        &self,
+    async fn answer(
+        self,
         id: usize,
         fault: Fault,
         hint: Duration,
     ) -> Result<Response<Full<Bytes>>, BoxError> {
-        let (response, mut body) = (Response::builder(), "");
-        let response = match fault {
-            Fault::Status(status) => response.status(status),
-            Fault::Hinted(status) => {
-                let not_before = &mut self.0.lock().unwrap().records[id].not_before;
-                *not_before = (*not_before).max(Some(Instant::now() + hint));
-                response
-                    .status(status)
-                    .header("retry-after", hint.as_secs_f64().to_string())
-            }
-            Fault::ShouldRetry(status, word) => response
-                .status(status)
-                .header("x-should-retry", word.to_string()),
-            Fault::OutOfQuota => {
-                body = r#"{"error":{"type":"insufficient_quota"}}"#;
-                response.status(429)
-            }
-            Fault::Error(kind) => return Err(io::Error::from(kind).into()),
-            Fault::Stall => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
-        };
-        Ok(response.body(body.into())?)
+        let answer = fault.answer(hint).await;
+        let record = &mut self.0.lock().unwrap().records[id];
+        record.answered = Some(Instant::now());
+        if fault.has_hint() {
+            record.not_before = record.not_before.max(Some(Instant::now() + hint));
+        }
+        answer
     }
 }
 
@@ -173,25 +136,34 @@ impl Service<Request<Body>> for Upstream {
             fault_rate,
             ..
         } = &mut *self.0.lock().unwrap();
+        let (this, hint) = (self.clone(), time(rng, 200.0));
+        if head.uri.path() == LATER_HOP {
+            let fault = Fault::of_later_hop(rng);
+            records[id].faults.push(Some(fault));
+            return Box::pin(this.answer(id, fault, hint));
+        }
+
         let drawn = rng
             .random_bool(*fault_rate)
             .then(|| *faults.choose(rng).unwrap());
         let has_effect = drawn.is_none_or(|(_, can)| can && rng.random());
-        let fault = drawn.map(|(fault, _)| fault);
+        let fault = drawn.map(|(draw, _)| draw(rng));
         let frames_to_read = rng.random_range(0..3);
-        let hint = time(rng, 200.0);
-        let latency = if fault == Some(Fault::Stall) {
-            Duration::from_secs(900)
-        } else {
-            time(rng, 3.0)
+        let latency = match fault {
+            Some(Fault::Stall) => Duration::from_secs(900),
+            Some(Fault::Slow) => Duration::from_secs(180),
+            _ => time(rng, 3.0),
         };
 
         let record = &mut records[id];
         record.came_early |= record.not_before > Some(Instant::now());
+        record.waited += record
+            .answered
+            .take()
+            .map_or(Duration::ZERO, |at| at.elapsed());
         record.arrivals.push(Instant::now());
         record.faults.push(fault);
 
-        let this = self.clone();
         Box::pin(async move {
             if has_effect {
                 let body = body.collect().await?.to_bytes();
@@ -203,6 +175,7 @@ impl Service<Request<Body>> for Upstream {
             }
             sleep(latency).await;
             this.answer(id, fault.unwrap_or(Fault::Status(200)), hint)
+                .await
         })
     }
 }
