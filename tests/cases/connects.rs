@@ -20,7 +20,7 @@ use tokio::{
 };
 use tonic::transport::Endpoint;
 use tower::{BoxError, Layer, ServiceBuilder, service_fn};
-use tower_http_retry::{Failure, NotSent, Report, ReqwestService, RetryLayer};
+use tower_http_retry::{Error, Failure, NotSent, Report, ReqwestService, RetryLayer};
 
 use crate::{mock::*, quick};
 
@@ -110,6 +110,20 @@ async fn not_sent(source: fn() -> BoxError) -> (u32, Option<Failure>) {
 async fn a_layer_beneath_can_say_that_it_sent_nothing() {
     assert_eq!(not_sent(|| "no token yet".into()).await, PASSING);
     assert_eq!(not_sent(|| "bad certificate".into()).await, HOPELESS);
+}
+
+#[tokio::test(start_paused = true)]
+async fn even_if_its_own_call_for_a_token_may_have_run() {
+    let fetch_token = async |_: Request<Body>| -> Result<Request<Body>, NotSent> {
+        let answer = Mock::new([reset()]).send(&RetryLayer::new(), post()).await;
+        let error: Error = answer.unwrap_err();
+        Err(NotSent::new(error))
+    };
+    let stack = ServiceBuilder::new()
+        .layer(RetryLayer::new())
+        .filter_async(fetch_token)
+        .service(Mock::new([status(200)]));
+    assert!(!report(&stack.oneshot(post()).await).may_have_applied());
 }
 
 #[tokio::test]

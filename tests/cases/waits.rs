@@ -1,5 +1,7 @@
 //! The forms in which servers give a wait.
 
+use std::time::{Instant, SystemTime};
+
 use prost::Message;
 use tonic::{Code, Status};
 use tower_http_retry::{Repeatable, RetryLayer};
@@ -22,6 +24,18 @@ async fn a_wait_may_be_a_point_in_time() {
             let waited = mock.times()[1];
             assert!((secs(30)..=secs(37)).contains(&waited), "{name}: {time}");
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_is_too_long_can_still_be_added_to_a_clock() {
+    for wait in ["1e99", "18446744073709551615s", "9999-12-31T23:59:59Z"] {
+        let mock = Mock::new([hinted(429, wait)]);
+        let answer = mock.send(&RetryLayer::new(), get()).await;
+        let left = report(&answer).retry_after().unwrap();
+        assert!(mock.count() == 1 && left > secs(365 * 86_400), "{wait}");
+        assert!(Instant::now().checked_add(left).is_some(), "{wait}");
+        assert!(SystemTime::now().checked_add(left).is_some(), "{wait}");
     }
 }
 
