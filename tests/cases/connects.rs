@@ -123,7 +123,7 @@ async fn even_if_its_own_call_for_a_token_may_have_run() {
         .layer(RetryLayer::new())
         .filter_async(fetch_token)
         .service(Mock::new([status(200)]));
-    assert!(!report(&stack.oneshot(post()).await).may_have_applied());
+    assert_eq!(summary(report(&stack.oneshot(post()).await)), PASSING);
 }
 
 #[tokio::test]

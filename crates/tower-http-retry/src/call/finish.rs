@@ -23,7 +23,7 @@ impl<R> Last<R> {
     pub(super) fn report(&self) -> Option<&Report> {
         match self {
             Self::Response(response) => response.extensions().get(),
-            Self::Error(_, source) => Error::find(source.as_deref()?).map(Error::report),
+            Self::Error(_, source) => Error::beneath(source.as_deref()?).map(Error::report),
         }
     }
 }

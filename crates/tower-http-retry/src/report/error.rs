@@ -98,6 +98,13 @@ impl Error {
         classify::chain(error).find_map(|cause| cause.downcast_ref())
     }
 
+    /// The error of a retry layer beneath. One inside a `NotSent` is about another call.
+    pub(crate) fn beneath<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
+        classify::chain(error)
+            .take_while(|cause| !cause.is::<classify::NotSent>())
+            .find_map(|cause| cause.downcast_ref())
+    }
+
     /// Why there was no response.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
