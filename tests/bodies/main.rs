@@ -6,7 +6,9 @@ mod factory;
 #[cfg(unix)]
 mod nginx;
 mod properties;
+mod replay_limits;
 mod responses;
+mod stalls;
 mod streams;
 mod support;
 mod uploads;

@@ -4,6 +4,7 @@ mod dialects;
 mod gateway;
 mod grpc;
 mod https;
+mod middleware;
 mod reqwest;
 
 #[path = "../../examples/gateway.rs"]

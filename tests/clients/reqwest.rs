@@ -270,3 +270,16 @@ async fn no_error_shows_a_secret() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_layer_beneath_may_change_the_response_body() {
+    let upstream = FakeUpstream::start([Step::status(503), Step::ok().body("traced")]);
+    let transport = ReqwestService::new(Client::builder().no_proxy(), Policy::default()).unwrap();
+    let request = transport.client().get(upstream.url("/"));
+    let retry = ServiceBuilder::new()
+        .layer(quick().build())
+        .layer(tower_http::trace::TraceLayer::new_for_http())
+        .service(transport);
+    let response = tokio::spawn(retry.send(request)).await.unwrap().unwrap();
+    assert_eq!(response.text().await.unwrap(), "traced");
+}
