@@ -1,6 +1,6 @@
 //! Whether a request's method makes a repeat harmless.
 
-use http::{HeaderName, Method, Uri};
+use http::{HeaderName, Method, Uri, header::UPGRADE};
 use percent_encoding::percent_decode_str;
 
 use super::dialects::{Mark, NOT_IDEMPOTENT};
@@ -13,6 +13,8 @@ pub(crate) fn is_idempotent<'a>(
     header: impl Fn(&HeaderName) -> Option<&'a [u8]>,
 ) -> bool {
     match method.as_str() {
+        // Kubernetes runs a command for the WebSocket handshake of a pod's `exec`.
+        "GET" if uri.path().ends_with("/exec") => header(&UPGRADE).is_none(),
         "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY" => true,
         "PUT" | "DELETE" => {
             let target = Target::of(uri);

@@ -53,3 +53,11 @@ fn a_plain_write_has_grounds_by_its_method() {
         assert!(!is_idempotent("PATCH", target, lines));
     }
 }
+
+#[test]
+fn a_handshake_that_runs_a_command_needs_other_grounds() {
+    let exec = "/api/v1/namespaces/n/pods/p/exec?command=migrate";
+    assert!(!is_idempotent("GET", exec, "upgrade: websocket"));
+    assert!(is_idempotent("GET", exec, ""));
+    assert!(is_idempotent("GET", "/chat", "upgrade: websocket"));
+}
