@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{Call, Inner, InnerBody, Last, Verified};
 use crate::{
     body::{Held, ReplayBody},
+    classify::Class,
     decide::{Decision, Facts, Grounds, StopReason},
     policy::Deadline,
     report::Report,
@@ -21,7 +22,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             let (settings, layer) = (self.scope.settings(), self.scope.layer());
             let beneath = self.last.as_deref().and_then(Last::report);
             let facts = Facts {
-                grounds: Grounds::of(&self.head, settings),
+                grounds: self.grounds(),
                 key_retention: self.head.key_retention(settings),
                 is_replayable: self.upload.is_replayable(),
                 can_verify: layer.hooks.verify.is_some(),
@@ -60,5 +61,16 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             Some(Verified::Unknown) => Err(StopReason::NotRepeatable),
             None => Err(self.state.limits.name_of(end)),
         }
+    }
+}
+
+impl<S, B, R> Call<S, B, R> {
+    pub(super) fn grounds(&self) -> Grounds {
+        // Nothing follows a success, so its request body is not worth reading.
+        let sent = || match self.state.verdict.class {
+            Class::Success => None,
+            _ => self.upload.sent(),
+        };
+        Grounds::of(&self.head, self.scope.settings(), sent)
     }
 }

@@ -93,13 +93,20 @@ impl<S, B, R> Call<S, B, R> {
     fn close(&mut self, reason: StopReason) -> Report {
         self.has_ended = true;
         self.waiting = None;
-        let settings = self.scope.settings();
+        let (settings, grounds) = (self.scope.settings(), self.grounds());
         let request_id = self
             .request_id
             .get_or_insert_with(|| events::request_id(&self.head));
         events::attempts_failed(&self.head, request_id, self.state.take_unlogged());
 
-        let mut report = Report::new(&self.state, reason, &self.head, settings, request_id);
+        let mut report = Report::new(
+            &self.state,
+            reason,
+            grounds,
+            &self.head,
+            settings,
+            request_id,
+        );
         if let Some(beneath) = self.last.as_deref().and_then(Last::report) {
             report.absorb(beneath);
         }

@@ -7,6 +7,7 @@ use std::{
     task::Poll,
 };
 
+use bytes::Bytes;
 use http::Response;
 use tokio::time::Instant;
 
@@ -26,7 +27,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         // An upstream that deduplicates would answer the copy with a 409.
         let may_hedge = self.state.attempts == 1
             && settings.max_attempts.get() > 1
-            && Grounds::of(&self.head, settings) == Grounds::Idempotent
+            // The body is left out until the hedge is due.
+            && Grounds::of(&self.head, settings, || Some(Bytes::new())) == Grounds::Idempotent
             && self.head.key_retention(settings).is_none();
         may_hedge.then(|| When::after(sent, delay))
     }
@@ -71,7 +73,10 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     async fn send_hedge(&mut self, first: &Sent) -> Option<InFlight<S::Future>> {
         let now = Instant::now();
         self.hedge_at(first.at, now)?;
-        if self.scope.layer().is_shut_down() || !self.upload.is_complete() {
+        if self.scope.layer().is_shut_down()
+            || !self.upload.is_complete()
+            || self.grounds() != Grounds::Idempotent
+        {
             return None;
         }
         let ready = poll_fn(|cx| Poll::Ready(self.inner.poll_ready(cx).map(|ready| ready.is_ok())));

@@ -2,7 +2,7 @@
 
 use std::{future::poll_fn, time::Duration};
 
-use http::Response;
+use http::{Method, Response};
 use tokio::time::Instant;
 
 use super::{Answer, Call, Inner, InnerBody, send::Sent};
@@ -16,6 +16,9 @@ use crate::{
 /// and is enough for any error document.
 const PEEK_BYTES: usize = 64 << 10;
 const PEEK_TIME: Duration = Duration::from_secs(1);
+/// How much of an LLM's finished answer is part of its attempt. It covers a full batch of
+/// embeddings in base64.
+const LLM_ANSWER_BYTES: usize = 64 << 20;
 
 /// How much of a success is part of its attempt, so that a failure to read it is retried.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,8 +50,15 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let is_open_ended = || response.status().is_informational() || classify::is_stream(headers);
         match settings.buffer_response {
             _ if self.range.is_some() => Wanted::Nothing,
-            _ if settings.llm && classify::is_event_stream(headers) => Wanted::FirstEvent,
+            // A GET subscribes to events, and the first may wait for the caller's next request.
+            _ if settings.llm && classify::is_event_stream(headers) => match *self.head.method() {
+                Method::GET => Wanted::Nothing,
+                _ => Wanted::FirstEvent,
+            },
             Some(limit) if !is_open_ended() => Wanted::UpTo(limit),
+            None if settings.llm && classify::has_whole_answer(&self.head, headers) => {
+                Wanted::UpTo(LLM_ANSWER_BYTES)
+            }
             _ => Wanted::Nothing,
         }
     }

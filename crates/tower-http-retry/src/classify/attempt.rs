@@ -61,6 +61,12 @@ pub(crate) struct Context<'a> {
     pub(crate) clock: SystemTime,
 }
 
+impl Context<'_> {
+    fn is_generation(&self) -> bool {
+        self.settings.llm && llm::is_generation(self.head)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Beneath<'a> {
     pub(crate) error: Option<ErrorKind>,
@@ -82,6 +88,10 @@ pub(crate) fn attempt(observed: Observed<'_>, context: &Context<'_>) -> (Outcome
         Observed::BodyError(cause) => of_body_error(cause, context),
         Observed::TimedOut => of_timeout(context),
     };
+    // The LLM vendors' SDKs retry any failure of the connection, a garbled answer included.
+    if outcome == Outcome::Error(ErrorKind::Transport) && context.is_generation() {
+        verdict.class = Class::Transient;
+    }
     verdict.processed = was_perhaps_processed(observed, verdict, context);
     verdict.invited &= !context.perhaps_redirected;
     (outcome, with_users_rule(verdict, observed, &plain, context))
@@ -170,7 +180,7 @@ fn reply<'a>(
         has_key: head.key(settings).is_some(),
         deduplicated: head.key_retention(settings).is_some(),
         after_perhaps_processed: context.after_perhaps_processed,
-        generation: settings.llm && llm::is_generation(head),
+        generation: context.is_generation(),
         grpc: head.is_grpc(),
         patience: context.patience,
         clock: context.clock,

@@ -28,7 +28,7 @@ pub(crate) use self::{
     attempt::{Beneath, Context, Observed, attempt, wants_body},
     error::{chain, error},
     hint::exhausted_for,
-    llm::{FirstEvent, is_event_stream, is_generation},
+    llm::{FirstEvent, has_whole_answer, is_event_stream, only_generates},
     request::is_idempotent,
     response::{is_stream, is_success},
     seen::RetryIf,
@@ -60,7 +60,7 @@ pub(crate) struct Reply<'a> {
     pub(crate) deduplicated: bool,
     /// An earlier attempt of this call may have been processed.
     pub(crate) after_perhaps_processed: bool,
-    /// The request only generates or embeds, at an LLM API.
+    /// The request went to a route of an LLM API that generates or embeds.
     pub(crate) generation: bool,
     /// The request was gRPC.
     pub(crate) grpc: bool,

@@ -1,5 +1,7 @@
 //! Whether a request that may have been processed can be sent again.
 
+use bytes::Bytes;
+
 use crate::{
     classify,
     policy::{Repeatable, Settings},
@@ -19,12 +21,17 @@ pub(crate) enum Grounds {
 }
 
 impl Grounds {
-    pub(crate) fn of(head: &Snapshot, settings: &Settings) -> Self {
+    /// `sent` gives all that was sent of the body, if that is known. Few requests need it.
+    pub(crate) fn of(
+        head: &Snapshot,
+        settings: &Settings,
+        sent: impl FnOnce() -> Option<Bytes>,
+    ) -> Self {
         match head.extension() {
             Some(Repeatable::No) => Self::Forbidden,
             Some(Repeatable::Yes) => Self::Idempotent,
             None if is_idempotent(head) => Self::Idempotent,
-            None if settings.llm && classify::is_generation(head) => Self::Idempotent,
+            None if settings.llm && classify::only_generates(head, sent) => Self::Idempotent,
             None if head.key_retention(settings).is_some() => Self::Deduplicated,
             None => Self::None,
         }

@@ -40,6 +40,7 @@ impl Report {
     pub(crate) fn new(
         state: &State,
         reason: StopReason,
+        grounds: Grounds,
         head: &Snapshot,
         settings: &Settings,
         request_id: &str,
@@ -49,7 +50,7 @@ impl Report {
         Self {
             history: state.history.clone(),
             stop_reason: reason,
-            failure: state.failure(reason, Grounds::of(head, settings), head.method()),
+            failure: state.failure(reason, grounds, head.method()),
             may_have_applied: state.may_have_applied(),
             retry_after: state.retry_after(now),
             elapsed: now.saturating_duration_since(state.started),

@@ -7,12 +7,16 @@ mod recorded;
 mod tape;
 mod upload;
 
-use std::{fmt, pin::Pin};
+use std::{
+    fmt,
+    pin::{Pin, pin},
+    task::{Context, Poll, Waker},
+};
 
 use bytes::{Buf, Bytes};
 use http_body::Body;
 use http_body_util::{
-    Empty, Full,
+    BodyExt, Empty, Full,
     combinators::{BoxBody, UnsyncBoxBody},
 };
 
@@ -91,7 +95,8 @@ pub struct Replay<B> {
 }
 
 enum Source<B> {
-    Clones(B, fn(&B) -> B),
+    /// The body, and how to clone it and to read it.
+    Clones(B, fn(&B) -> B, fn(B) -> Option<Bytes>),
     Bytes(Bytes, fn(Bytes) -> B),
     Stream(Stream<B>),
 }
@@ -118,7 +123,7 @@ impl<B> Replay<B> {
         B: Body + Clone,
     {
         let is_empty = body.is_end_stream();
-        Self::new(Source::Clones(body, B::clone), is_empty)
+        Self::new(Source::Clones(body, B::clone, read_at_once), is_empty)
     }
 
     /// For a body that `build` makes of these bytes.
@@ -153,6 +158,15 @@ impl<B> Replay<B> {
         } else {
             Self::record(body, wrap)
         }
+    }
+}
+
+/// All of a body that is in memory.
+fn read_at_once(body: impl Body) -> Option<Bytes> {
+    body.size_hint().upper()?;
+    match pin!(body.collect()).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Ok(collected)) => Some(collected.to_bytes()),
+        _ => None,
     }
 }
 

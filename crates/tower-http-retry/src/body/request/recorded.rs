@@ -42,6 +42,14 @@ impl<T: ?Sized> Recording<T> {
         !self.failed && !matches!(self.tape, Tape::Lost)
     }
 
+    /// What was recorded, once no reader can add to it.
+    pub(super) fn sent(&self) -> Option<Bytes> {
+        match &self.tape {
+            Tape::Frames(frames) if self.ended || self.readers == 0 => Some(frames.to_bytes()),
+            _ => None,
+        }
+    }
+
     fn wake_call(&mut self) {
         if let Some(call) = self.call.take() {
             call.wake();

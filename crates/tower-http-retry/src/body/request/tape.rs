@@ -70,6 +70,12 @@ impl Tape {
 }
 
 impl Frames {
+    pub(super) fn to_bytes(&self) -> Bytes {
+        let mut all = self.sealed.concat();
+        all.extend(&self.fresh);
+        all.into()
+    }
+
     fn keep(&mut self, frame: &Frame<Bytes>, is_last: bool) -> bool {
         let Some(data) = frame.data_ref() else {
             self.trailers = frame.trailers_ref().cloned();

@@ -2,6 +2,7 @@
 
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use http::{header::CONTENT_LENGTH, request::Parts};
 use tokio::time::Instant;
 
@@ -46,7 +47,7 @@ impl<B: ReplayBody> Upload<B> {
     pub(crate) fn next(&mut self, head: &Snapshot) -> Option<B> {
         let is_repeat = std::mem::replace(&mut self.is_sent, true);
         Some(match &mut self.source {
-            Source::Clones(body, clone) => clone(body),
+            Source::Clones(body, clone, _) => clone(body),
             Source::Bytes(bytes, build) => build(bytes.clone()),
             Source::Stream(stream) => {
                 if is_repeat && let Some(factory) = head.extension() {
@@ -116,6 +117,15 @@ impl<B> Upload<B> {
             let recording = stream.lock();
             recording.ended && matches!(recording.tape, Tape::Frames(_))
         })
+    }
+
+    /// All of the body that any attempt has sent or still can, if that is known.
+    pub(crate) fn sent(&self) -> Option<Bytes> {
+        match &self.source {
+            Source::Clones(body, clone, read) => read(clone(body)),
+            Source::Bytes(bytes, _) => Some(bytes.clone()),
+            Source::Stream(stream) => stream.lock().sent(),
+        }
     }
 
     /// Whether the caller's own stream has failed.
