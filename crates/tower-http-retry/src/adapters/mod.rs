@@ -2,6 +2,7 @@
 
 #[cfg(feature = "axum")]
 mod axum;
+mod buffered;
 mod connect;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
