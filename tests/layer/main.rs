@@ -1,5 +1,6 @@
 //! One call at a time through the layer: on the paused clock, and in `wire` over real sockets.
 
+mod buffered;
 mod connections;
 mod events;
 mod hedging;
