@@ -11,7 +11,8 @@ use crate::{
 
 /// What became of a call: each attempt, why it stopped, and what to do next.
 ///
-/// It is in the extensions of every response but a first-try success, and in every [`Error`].
+/// It is in the extensions of every response but a first-try success, and in every
+/// [`Error`](crate::Error).
 ///
 /// ```
 /// use tower_http_retry::{Failure, Report};
