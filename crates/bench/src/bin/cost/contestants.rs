@@ -89,13 +89,23 @@ pub(crate) const CONTESTANTS: &[Contestant] = &[
         name: "reqwest",
         label: "Bare reqwest-middleware (the whole call)",
         base: "reqwest",
-        run: |shape, calls| peers::reqwest(false, shape, calls).boxed(),
+        run: |shape, calls| peers::reqwest(None, shape, calls).boxed(),
     },
     #[cfg(feature = "peers")]
     Contestant {
         name: "reqwest-retry",
         label: "reqwest-retry",
         base: "reqwest",
-        run: |shape, calls| peers::reqwest(true, shape, calls).boxed(),
+        run: |shape, calls| peers::reqwest(Some(peers::reqwest_retry()), shape, calls).boxed(),
+    },
+    #[cfg(feature = "peers")]
+    Contestant {
+        name: "middleware",
+        label: "**This layer**, as a middleware",
+        base: "reqwest",
+        run: |shape, calls| {
+            let layer = std::sync::Arc::new(RetryLayer::new());
+            peers::reqwest(Some(layer), shape, calls).boxed()
+        },
     },
 ];

@@ -1,11 +1,13 @@
 //! Other retry crates. Neither has a deadline, a key or a budget, so neither pays for one.
 
+use std::sync::Arc;
+
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Extensions, Response};
 use http_body_util::Full;
-use reqwest_middleware::{ClientBuilder, Next};
+use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tower::BoxError;
 
@@ -23,18 +25,24 @@ pub(crate) async fn backon(shape: Shape, calls: usize) -> Result<(), BoxError> {
 }
 
 /// A reqwest-middleware client whose last middleware answers in place of the network.
-pub(crate) async fn reqwest(retry: bool, shape: Shape, calls: usize) -> Result<(), BoxError> {
-    let mut client = ClientBuilder::new(reqwest::Client::new());
-    if retry {
-        let backoff = ExponentialBackoff::builder().build_with_max_retries(RETRIES);
-        client = client.with(RetryTransientMiddleware::new_with_policy(backoff));
-    }
+pub(crate) async fn reqwest(
+    retry: Option<Arc<dyn Middleware>>,
+    shape: Shape,
+    calls: usize,
+) -> Result<(), BoxError> {
+    let client = ClientBuilder::new(reqwest::Client::new());
+    let client = retry.into_iter().fold(client, ClientBuilder::with_arc);
     let client = client.with(upstream).build();
     for _ in 0..calls {
         let request = shape.request().map(into_bytes).try_into()?;
         read(Response::from(client.execute(request).await?)).await?;
     }
     Ok(())
+}
+
+pub(crate) fn reqwest_retry() -> Arc<dyn Middleware> {
+    let backoff = ExponentialBackoff::builder().build_with_max_retries(RETRIES);
+    Arc::new(RetryTransientMiddleware::new_with_policy(backoff))
 }
 
 fn into_bytes(body: Full<Bytes>) -> Bytes {

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 use http::{Request, Response};
 use http_body::Body;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
-use tower_http_retry::{Backoff, Hedge, ReplayBody, RetryLayer};
+use tower_http_retry::{Backoff, Hedge, Policy, ReplayBody, RetryLayer};
 
 use crate::{
     cases::{Case, Payload},
@@ -23,7 +23,16 @@ pub(crate) trait Caller {
 pub(crate) type Pair = [Box<dyn Caller>; 2];
 
 pub(crate) fn layer(case: Case) -> RetryLayer {
-    let mut builder = RetryLayer::builder().deadline(Duration::from_secs(30));
+    let preset = if case.llm {
+        RetryLayer::llm
+    } else {
+        RetryLayer::builder
+    };
+    let mut builder = preset().deadline(Duration::from_secs(30));
+    if case.policy {
+        builder =
+            builder.on_request(|head| drop(head.extensions.insert(Policy::new().max_attempts(2))));
+    }
     if case.retries > 0 {
         builder = builder
             .max_attempts(case.retries as u32 + 1)

@@ -18,6 +18,10 @@ pub(crate) struct Case {
     pub(crate) etag: bool,
     pub(crate) buffer_response: bool,
     pub(crate) hedge: bool,
+    /// An `on_request` hook gives each call a `Policy`.
+    pub(crate) policy: bool,
+    /// The response is an event stream, under the preset for LLM APIs.
+    pub(crate) llm: bool,
     pub(crate) tracing: bool,
 }
 
@@ -47,6 +51,8 @@ const USUAL: Case = Case {
     etag: false,
     buffer_response: false,
     hedge: false,
+    policy: false,
+    llm: false,
     tracing: false,
 };
 
@@ -148,6 +154,15 @@ pub(crate) const FEATURES: &[Feature] = &[
         "`buffer_response`, 1 MiB chunks",
         &[1, 6, 64],
         |case, n| (case.buffer_response, case.download) = (true, stream(n, MIB)),
+    ),
+    feature("policy", "`Policy`, headers", HEADERS, |case, n| {
+        (case.policy, case.headers) = (true, n)
+    }),
+    feature(
+        "llm",
+        "`llm()`, first event in 1-byte chunks",
+        DRIPS,
+        |case, n| (case.llm, case.download) = (true, stream(n, 1)),
     ),
     feature("hedge", "Hedging, headers", HEADERS, |case, n| {
         (case.hedge, case.headers) = (true, n)

@@ -1,17 +1,19 @@
 //! The ways into the layer: each library's body type in memory, and its real client.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, mem, rc::Rc, sync::Arc, time::Duration};
 
 use axum::Router;
 use bytes::Bytes;
 use futures_util::TryFutureExt;
-use http::{Request, Response};
+use http::{Extensions, Request, Response};
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::TokioExecutor,
 };
-use reqwest::{RequestBuilder, redirect};
+use reqwest::{RequestBuilder, ResponseBuilderExt, redirect};
+use reqwest_middleware::{ClientWithMiddleware, Middleware, Next};
+use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tonic::transport::Endpoint;
 use tower::{BoxError, Layer, service_fn};
 use tower_http_retry::ReqwestService;
@@ -23,7 +25,14 @@ use crate::{
     rig::server,
 };
 
-pub(crate) const INTERFACES: [&str; 4] = ["hyper", "axum", "reqwest", "tonic"];
+pub(crate) const INTERFACES: [&str; 6] = ["hyper", "axum", "reqwest", "tonic", "middleware", PEER];
+/// The middleware's column again, with this crate in place of the layer.
+pub(crate) const PEER: &str = "reqwest-retry";
+
+/// reqwest-retry fails on a streamed upload.
+pub(crate) fn can_run(interface: &str, case: Case) -> bool {
+    interface != PEER || !matches!(case.upload, Some(Payload::Stream { .. }))
+}
 
 /// The interface's body type, with a function in place of the network.
 pub(crate) fn in_memory(interface: &str, case: Case) -> Result<Pair, BoxError> {
@@ -41,6 +50,10 @@ pub(crate) fn in_memory(interface: &str, case: Case) -> Result<Pair, BoxError> {
         "axum" => route.in_memory(axum_body),
         "reqwest" => route.in_memory(reqwest_body),
         "tonic" => route.in_memory(tonic_body),
+        "middleware" | PEER => {
+            let upstream = Arc::new(InMemory(Upstream::new(case, false)));
+            middleware(&route, interface, Some(upstream))
+        }
         _ => Err(format!("the interface must be one of {INTERFACES:?}").into()),
     }
 }
@@ -87,12 +100,60 @@ pub(crate) async fn real(interface: &str, case: Case) -> Result<Pair, BoxError> 
                 reqwest_body,
             )
         }
+        "middleware" | PEER => middleware(&route, interface, None),
         _ => {
             let channel = Endpoint::from_shared(format!("http://{server}"))?
                 .connect()
                 .await?;
             route.pair(channel.clone(), layer(case).layer(channel), tonic_body)
         }
+    }
+}
+
+/// A reqwest-middleware client. `last` answers in place of the network.
+fn middleware(
+    route: &Route,
+    interface: &str,
+    last: Option<Arc<dyn Middleware>>,
+) -> Result<Pair, BoxError> {
+    let retry: Arc<dyn Middleware> = if interface == PEER {
+        let policy = ExponentialBackoff::builder().retry_bounds(Duration::ZERO, Duration::ZERO);
+        let policy = policy.build_with_max_retries(route.case.retries as u32);
+        Arc::new(RetryTransientMiddleware::new_with_policy(policy))
+    } else {
+        Arc::new(layer(route.case))
+    };
+    let client = reqwest::Client::builder().no_proxy().build()?;
+    let stack = |retry: Option<Arc<dyn Middleware>>| {
+        let chain: Vec<_> = retry.into_iter().chain(last.clone()).collect();
+        let client = Rc::new(ClientWithMiddleware::new(client.clone(), chain));
+        service_fn(move |mut request: Request<reqwest::Body>| {
+            let (client, mut extensions) = (client.clone(), mem::take(request.extensions_mut()));
+            async move {
+                let sending = client.execute_with_extensions(request.try_into()?, &mut extensions);
+                sending.await.map(Response::from)
+            }
+        })
+    };
+    route.pair(stack(None), stack(Some(retry)), reqwest_body)
+}
+
+struct InMemory(Upstream);
+
+#[async_trait::async_trait]
+impl Middleware for InMemory {
+    async fn handle(
+        &self,
+        mut request: reqwest::Request,
+        _: &mut Extensions,
+        _: Next<'_>,
+    ) -> reqwest_middleware::Result<reqwest::Response> {
+        let upload = Request::new(request.body_mut().take().unwrap_or_default());
+        let answer = self.0.clone().answer(upload, reqwest_body).await;
+        let (mut head, body) = answer.expect("the upload is whole").into_parts();
+        let mut at_url = Response::builder().url(request.url().clone());
+        head.extensions = at_url.extensions_mut().map(mem::take).unwrap_or_default();
+        Ok(Response::from_parts(head, body).into())
     }
 }
 

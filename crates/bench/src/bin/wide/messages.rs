@@ -167,6 +167,12 @@ fn headers(case: &Case, grpc: bool, fails: bool) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let json = HeaderValue::from_static("application/json");
     headers.insert(header::CONTENT_TYPE, if grpc { GRPC } else { json });
+    if case.llm && !grpc {
+        headers.insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("text/event-stream"),
+        );
+    }
     if fails && grpc {
         headers.insert("grpc-status", (tonic::Code::Unavailable as i32).into());
     }

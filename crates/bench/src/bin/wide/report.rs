@@ -3,7 +3,7 @@
 use tower::BoxError;
 
 use crate::{
-    cases::Feature,
+    cases::{Case, Feature},
     interfaces::{self, INTERFACES},
     measure::{Costs, measure, runtime, socket_runtime},
     rig::table::{self, whole},
@@ -28,7 +28,7 @@ pub(crate) fn in_memory(features: &[&Feature]) -> Result<Vec<String>, BoxError> 
         let mut last: Option<(usize, Vec<Costs>)> = None;
         for &size in feature.sizes {
             let case = feature.case(size);
-            let costs = INTERFACES.iter().map(|interface| {
+            let costs = runnable(case).map(|interface| {
                 measure(
                     &runtime(case)?,
                     case,
@@ -36,8 +36,10 @@ pub(crate) fn in_memory(features: &[&Feature]) -> Result<Vec<String>, BoxError> 
                 )
             });
             let costs = costs.collect::<Result<Vec<_>, _>>()?;
-            let most = |of: fn(&Costs) -> f64| whole(costs.iter().map(of).fold(0.0, f64::max));
+            let ours = || costs.iter().take(INTERFACES.len() - 1);
+            let most = |of: fn(&Costs) -> f64| whole(ours().map(of).fold(0.0, f64::max));
             let mut cells: Vec<_> = costs.iter().map(cell).collect();
+            cells.resize(INTERFACES.len(), String::new());
             cells.push(most(|costs| costs.added.allocations));
             cells.push(most(|costs| costs.added.bytes));
             table::row(&label(feature, size), &cells);
@@ -49,7 +51,7 @@ pub(crate) fn in_memory(features: &[&Feature]) -> Result<Vec<String>, BoxError> 
                 } else {
                     size as f64 / last_size as f64
                 };
-                for ((interface, small), large) in INTERFACES.iter().zip(&last).zip(&costs) {
+                for ((interface, small), large) in INTERFACES.iter().zip(&last).zip(ours()) {
                     let growth = growth(small, large);
                     if growth > SLACK * input {
                         let label = label(feature, size);
@@ -77,7 +79,7 @@ pub(crate) fn real(features: &[&Feature]) -> Result<(), BoxError> {
         if case.origins > 1 {
             continue;
         }
-        let cells = INTERFACES.iter().map(|interface| {
+        let cells = runnable(case).map(|interface| {
             let runtime = socket_runtime()?;
             let pair = runtime.block_on(interfaces::real(interface, case))?;
             Ok(cell(&measure(&runtime, case, pair)?))
@@ -88,6 +90,12 @@ pub(crate) fn real(features: &[&Feature]) -> Result<(), BoxError> {
         );
     }
     Ok(())
+}
+
+/// The interfaces that can make a case's calls. Only the last, the peer, may be missing.
+fn runnable(case: Case) -> impl Iterator<Item = &'static str> {
+    let all = INTERFACES.into_iter();
+    all.filter(move |interface| interfaces::can_run(interface, case))
 }
 
 /// By how much the added time or memory has grown, whichever is more.
