@@ -9,10 +9,11 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use bytes::Bytes;
-use http::{Extensions, Request, Response, Uri};
+use http::{Extensions, Request, Response, Uri, request::Parts};
 use http_body::{Body as HttpBody, Frame, SizeHint};
 use reqwest::{Body, ClientBuilder, Url, redirect};
 use reqwest_middleware::{ClientWithMiddleware, Middleware, Next};
@@ -63,111 +64,132 @@ impl RetryLayer {
 ///
 /// The layer cannot see that client's redirects, so it takes any error to be perhaps that of a later
 /// hop. [`RetryLayer::reqwest_client`] makes a client without that limit.
-#[async_trait::async_trait]
 impl Middleware for RetryLayer {
-    async fn handle(
-        &self,
+    fn handle<'l: 'a, 'e: 'a, 'n: 'a, 'a>(
+        &'l self,
         request: reqwest::Request,
-        extensions: &mut Extensions,
-        next: Next<'_>,
-    ) -> reqwest_middleware::Result<reqwest::Response> {
-        call(self, false, request, extensions, next).await
+        extensions: &'e mut Extensions,
+        next: Next<'n>,
+    ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        call(self, false, request, extensions, next)
     }
 }
 
 /// The layer, on a client whose redirects it watches.
 struct Watching(RetryLayer);
 
-#[async_trait::async_trait]
 impl Middleware for Watching {
-    async fn handle(
-        &self,
+    fn handle<'l: 'a, 'e: 'a, 'n: 'a, 'a>(
+        &'l self,
         request: reqwest::Request,
-        extensions: &mut Extensions,
-        next: Next<'_>,
-    ) -> reqwest_middleware::Result<reqwest::Response> {
-        call(&self.0, true, request, extensions, next).await
+        extensions: &'e mut Extensions,
+        next: Next<'n>,
+    ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        call(&self.0, true, request, extensions, next)
     }
 }
 
-async fn call(
-    layer: &RetryLayer,
+type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+fn call<'a>(
+    layer: &'a RetryLayer,
     is_watched: bool,
-    mut template: reqwest::Request,
-    extensions: &mut Extensions,
-    next: Next<'_>,
-) -> reqwest_middleware::Result<reqwest::Response> {
-    let (headers, body) = (
-        mem::take(template.headers_mut()),
-        template.body_mut().take(),
-    );
-    let mut request = Request::try_from(copy(&template)).map_err(reqwest::Error::without_url)?;
-    *request.headers_mut() = headers;
-    request.extensions_mut().extend(extensions.clone());
-    let chain = Chain {
-        uri: request.uri().clone(),
-        moved_url: OnceLock::new(),
-        has_body: body.is_some(),
-        template,
-        next,
-        extensions: Mutex::new(extensions),
-        is_watched,
-    };
-    if let Some(body) = body {
-        *request.body_mut() = body;
-    }
+    request: reqwest::Request,
+    extensions: &'a mut Extensions,
+    next: Next<'a>,
+) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+    let (url, timeout) = (request.url().clone(), request.timeout().copied());
+    let has_body = request.body().is_some();
+    let request = Request::try_from(request);
+    Box::pin(async move {
+        let mut request = request.map_err(reqwest::Error::without_url)?;
+        // reqwest keeps the timeout among a request's own extensions.
+        let own = request.extensions();
+        let chain = Chain {
+            url,
+            timeout,
+            own_extensions: (own.len() > timeout.iter().len()).then(|| own.clone()),
+            uri: layer.shared.rewrites_requests().then(|| Box::new(request.uri().clone())),
+            moved_url: OnceLock::new(),
+            has_body,
+            next,
+            is_watched,
+            extensions: {
+                request.extensions_mut().extend(extensions.clone());
+                Mutex::new(extensions)
+            },
+        };
 
-    // The rest of the chain is only borrowed, so a response body cannot fetch a range through it.
-    let ready = Readiness::Ready;
-    let result = Call::start(&layer.middleware, &chain, ready, request, |_, _| {}).await;
-    match result {
-        Ok(response) => Ok(final_response(response, chain.url().clone())),
-        Err(error) => Err(final_error(error, chain.url().clone())),
-    }
-}
-
-fn copy(template: &reqwest::Request) -> reqwest::Request {
-    template.try_clone().expect("the template has no body")
+        // The chain is only borrowed, so a response body cannot fetch a range through it.
+        let ready = Readiness::Ready;
+        let result = Call::start(&layer.middleware, &chain, ready, request, |_, _| {}).await;
+        let url = chain.moved_url.into_inner().map_or(chain.url, |url| *url);
+        match result {
+            Ok(response) => Ok(final_response(response, url)),
+            Err(error) => Err(final_error(error, url)),
+        }
+    })
 }
 
 /// The middleware after ours, and the client, as a way to send one attempt.
-struct Chain<'a, 'e> {
-    /// The request without headers or body. It keeps the parsed URL, and any timeout.
-    template: reqwest::Request,
-    uri: Uri,
-    /// The URL, if an `on_request` hook has changed it.
-    moved_url: OnceLock<Url>,
+struct Chain<'a> {
+    /// Kept, since parsing it again would cost more than all the rest.
+    url: Url,
+    timeout: Option<Duration>,
+    /// The extensions of a request that was made from an `http::Request`.
+    own_extensions: Option<Extensions>,
+    /// The URI as it came, if an `on_request` hook could change it, and the URL if one has.
+    uri: Option<Box<Uri>>,
+    moved_url: OnceLock<Box<Url>>,
     has_body: bool,
     next: Next<'a>,
-    /// The caller's extensions, which get whatever later middleware adds.
-    extensions: Mutex<&'e mut Extensions>,
     is_watched: bool,
+    /// The caller's extensions, which get whatever later middleware adds.
+    extensions: Mutex<&'a mut Extensions>,
 }
 
-impl<'c> Service<Request<Body>> for &'c Chain<'_, '_> {
+impl<'c> Service<Request<Body>> for &'c Chain<'_> {
     type Response = Response<Body>;
     type Error = BoxError;
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, BoxError>> + Send + 'c>>;
+    type Future = BoxFuture<'c, Result<Response<Body>, BoxError>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        Box::pin(self.send(request))
+        let (chain, (mut head, body)) = (*self, request.into_parts());
+        let mut extensions = mem::take(&mut head.extensions);
+        let built = chain.build(head, body);
+        Box::pin(async move {
+            let (request, was_read) = built?;
+            let sending = chain.next.clone().run(request, &mut extensions);
+            let (result, saw_redirect) = match chain.is_watched {
+                true => watching_redirects(sending).await,
+                false => (sending.await, false),
+            };
+            chain.pass_back(extensions);
+            chain.answer(result, saw_redirect, was_read)
+        })
     }
 }
 
-impl Chain<'_, '_> {
-    async fn send(&self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let (head, mut body) = request.into_parts();
-        let mut request = copy(&self.template);
-        // An `on_request` hook may have changed any of these.
-        if head.uri != self.uri {
+type WasRead = Option<Arc<AtomicBool>>;
+
+impl Chain<'_> {
+    fn build(&self, head: Parts, mut body: Body) -> Result<(reqwest::Request, WasRead), BoxError> {
+        if self.uri.as_ref().is_some_and(|uri| **uri != head.uri) {
             let url = Url::parse(&head.uri.to_string())?;
-            *request.url_mut() = self.moved_url.get_or_init(|| url).clone();
+            self.moved_url.get_or_init(|| Box::new(url));
         }
-        *request.method_mut() = head.method;
+        let mut request = reqwest::Request::new(head.method, self.url().clone());
+        if let Some(extensions) = &self.own_extensions {
+            let mut with_extensions = Request::try_from(request)?;
+            *with_extensions.extensions_mut() = extensions.clone();
+            request = with_extensions.try_into()?;
+        } else if self.timeout.is_some() {
+            *request.timeout_mut() = self.timeout;
+        }
         *request.version_mut() = head.version;
         *request.headers_mut() = head.headers;
 
@@ -178,15 +200,15 @@ impl Chain<'_, '_> {
             body = Body::wrap(NotingReads { body, was_read });
         }
         *request.body_mut() = self.has_body.then_some(body);
+        Ok((request, was_read))
+    }
 
-        let mut extensions = head.extensions;
-        let sending = self.next.clone().run(request, &mut extensions);
-        let (result, saw_redirect) = match self.is_watched {
-            true => watching_redirects(sending).await,
-            false => (sending.await, false),
-        };
-        self.pass_back(extensions);
-
+    fn answer(
+        &self,
+        result: reqwest_middleware::Result<reqwest::Response>,
+        saw_redirect: bool,
+        was_read: WasRead,
+    ) -> Result<Response<Body>, BoxError> {
         match result {
             Ok(response) => {
                 let is_elsewhere = !self.is_watched && !self.is_own(response.url());
@@ -209,11 +231,11 @@ impl Chain<'_, '_> {
     }
 
     fn url(&self) -> &Url {
-        self.moved_url.get().unwrap_or(self.template.url())
+        self.moved_url.get().map_or(&self.url, |url| url)
     }
 
     fn is_own(&self, url: &Url) -> bool {
-        without_fragment(url) == without_fragment(self.url())
+        url == self.url() || without_fragment(url) == without_fragment(self.url())
     }
 
     /// Shows the middleware before ours what later ones have added, but not what is this call's own.

@@ -2,14 +2,14 @@
 
 use std::{
     cell::Cell,
-    fmt,
+    fmt, mem,
     pin::Pin,
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use bytes::Bytes;
-use http::{Extensions, Request, Response};
+use http::{Extensions, Request, Response, response};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use reqwest::{Body, Client, ClientBuilder, RequestBuilder, ResponseBuilderExt, Url, redirect};
@@ -86,9 +86,9 @@ impl Service<Request<Body>> for ReqwestService {
         Box::pin(async move {
             match watching_redirects(async { sending?.await }).await {
                 (Ok(response), redirected) => {
-                    let url = url_extension(response.url().clone());
+                    let url = response.url().clone();
                     let mut response = attempt_response(response, redirected);
-                    response.extensions_mut().extend(url);
+                    set_url(response.extensions_mut(), url);
                     Ok(response)
                 }
                 (Err(error), redirected) => Err(attempt_error(error, redirected)),
@@ -128,7 +128,7 @@ pub(super) fn attempt_response(response: reqwest::Response, redirected: bool) ->
     // reqwest puts this on every response, where it would read as a redirect.
     response.extensions_mut().remove::<RequestUri>();
     if let Some(url) = url {
-        response.extensions_mut().extend(url_extension(url));
+        set_url(response.extensions_mut(), url);
         response.extensions_mut().insert(Redirected);
     }
     response
@@ -161,18 +161,21 @@ where
 {
     // Without a redirect this is the true URL, down to the fragment that `http` drops.
     if response.extensions().get::<Redirected>().is_none() {
-        response.extensions_mut().extend(url_extension(url));
+        set_url(response.extensions_mut(), url);
     }
     response.map(Body::wrap).into()
 }
 
 /// reqwest keeps a response's URL in an extension that only its builder trait can make.
-fn url_extension(url: Url) -> Extensions {
-    let mut builder = Response::builder().url(url);
-    builder
-        .extensions_mut()
-        .map(std::mem::take)
-        .unwrap_or_default()
+fn set_url(extensions: &mut Extensions, url: Url) {
+    let swap = |builder: &mut response::Builder, extensions: &mut Extensions| {
+        if let Some(own) = builder.extensions_mut() {
+            mem::swap(own, extensions);
+        }
+    };
+    let mut builder = Response::builder();
+    swap(&mut builder, extensions);
+    swap(&mut builder.url(url), extensions);
 }
 
 impl<S, R> Retry<S>

@@ -34,8 +34,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     }
 
     /// Gives the first good answer, or else the last one. `sent` becomes the attempt that got it.
-    pub(super) async fn receive_hedged(&mut self, future: S::Future, sent: &mut Sent) -> Answer<R> {
-        let mut first = Box::pin(future);
+    pub(super) async fn receive_hedged(&mut self, mut first: Pin<Box<S::Future>>, sent: &mut Sent) -> Answer<R> {
         // The origin may slow down meanwhile, which puts the hedge off.
         while let Some(at) = self.hedge_at(sent.at, Instant::now())
             && !at.has_passed(Instant::now())
@@ -45,10 +44,10 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             }
         }
         let Some(hedge) = self.send_hedge(sent).await else {
-            return self.receive(first.as_mut(), sent).await;
+            return self.receive(first, sent).await;
         };
 
-        let (mut second, mut other) = (Box::pin(hedge.future), hedge.sent);
+        let (mut second, mut other) = (hedge.future, hedge.sent);
         let (answer, is_first) = self
             .race((first.as_mut(), sent), (second.as_mut(), &mut other))
             .await;
@@ -66,7 +65,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let failed = mem::replace(sent, other);
         self.judge(failed, answer.map(Held::unread), Instant::now());
         self.last = None;
-        self.receive(second.as_mut(), sent).await
+        self.receive(second, sent).await
     }
 
     /// Sends a second copy, but only if it can go at once.

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    ops::DerefMut,
     pin::{Pin, pin},
     task::{Context, Poll, ready},
 };
@@ -37,10 +38,11 @@ impl<T> Answer<T> {
 }
 
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
+    /// An owned future is dropped the moment that it ends, and with it any permit that it holds.
     #[inline(always)]
     pub(super) async fn receive(
         &mut self,
-        mut future: Pin<&mut S::Future>,
+        mut future: Pin<impl DerefMut<Target = S::Future>>,
         sent: &mut Sent,
     ) -> Answer<R> {
         if self.is_past_deadline() {
@@ -52,7 +54,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
 
     /// Most inner futures send nothing until their first poll, and must not if it comes late.
     #[inline]
-    pub(super) fn is_past_deadline(&self) -> bool {
+    fn is_past_deadline(&self) -> bool {
         let deadline = self.state.limits.deadline;
         deadline != When::Never && deadline.has_passed(Instant::now())
     }

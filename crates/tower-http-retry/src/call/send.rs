@@ -1,6 +1,6 @@
 //! Builds one attempt's request, and hands it to the inner service.
 
-use std::{future::poll_fn, time::Duration};
+use std::{future::poll_fn, pin::Pin, time::Duration};
 
 use http::{HeaderMap, Request, request::Parts};
 use tokio::time::Instant;
@@ -27,7 +27,8 @@ pub(super) struct Sent {
 }
 
 pub(super) struct InFlight<F> {
-    pub(super) future: F,
+    /// Boxed once, since it can be large and would be moved several times.
+    pub(super) future: Pin<Box<F>>,
     pub(super) sent: Sent,
 }
 
@@ -125,7 +126,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 .probes
                 .attach::<S::Error>(&mut head, self.may_hide_redirects, timeout.is_some());
         Ok(InFlight {
-            future: self.inner.call(Request::from_parts(head, body)),
+            future: Box::pin(self.inner.call(Request::from_parts(head, body))),
             sent: Sent {
                 number,
                 at: now,

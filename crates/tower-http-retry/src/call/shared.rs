@@ -66,6 +66,12 @@ impl Shared {
             .read(queued, self.waiting.used(), self.memory.used())
     }
 
+    /// Whether a hook may change a request before it is sent.
+    #[cfg(feature = "reqwest-middleware")]
+    pub(crate) fn rewrites_requests(&self) -> bool {
+        !self.hooks.on_request.is_empty()
+    }
+
     pub(crate) fn shutdown(&self) {
         self.is_shut_down.store(true, SeqCst);
         self.shut_down.notify_waiters();

@@ -86,12 +86,12 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         settings.add_key(head, upload.is_empty());
         layer.counts.add_call(scope.shard.index);
 
+        let (service_id, probes) = (scope.shard.service_id, &scope.shard.probes);
         // Allocating first lets the call be built in its box, and not copied there.
         let mut call = Box::write(
             Box::new_uninit(),
             Self {
-                head: Snapshot::without_headers(head, is_grpc, scope.shard.service_id),
-                may_hide_redirects: scope.shard.probes.may_hide_redirects(),
+                may_hide_redirects: probes.may_hide_redirects(),
                 scope,
                 inner,
                 upload,
@@ -102,6 +102,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 request_id: None,
                 range: None,
                 has_ended: false,
+                head: Snapshot::without_headers(head, is_grpc, service_id),
             },
         );
         call.head.keep_headers(&head.headers);

@@ -2,8 +2,9 @@
 
 use http::HeaderMap;
 
-/// Room for the headers of most requests, so that they need no allocation of their own.
-const INLINE: usize = 448;
+/// Room for the headers of most requests, so that they need no allocation of their own. With more, a
+/// call would pass 1 KiB, above which allocators are much slower.
+const INLINE: usize = 384;
 /// Before each header: its name's length in 16 bits, whether it is sensitive in 1, and its value's
 /// length in the rest.
 const PREFIX: usize = size_of::<u64>();

@@ -1,17 +1,18 @@
 //! Other retry crates. Neither has a deadline, a key or a budget, so neither pays for one.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Extensions, Response};
 use http_body_util::Full;
+use reqwest::ResponseBuilderExt;
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tower::BoxError;
 
-use crate::workload::{RETRIES, Shape, read, respond};
+use crate::workload::{Answer, RETRIES, Shape, read, respond};
 
 /// backon retries a closure, which has to clone the request that it was handed.
 pub(crate) async fn backon(shape: Shape, calls: usize) -> Result<(), BoxError> {
@@ -54,7 +55,12 @@ fn upstream<'a>(
     _: &'a mut Extensions,
     _: Next<'a>,
 ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
-    respond(request)
-        .map(|answer| Ok(answer.expect("it is healthy").map(into_bytes).into()))
-        .boxed()
+    let url = request.url().clone();
+    let at_url = |answer: Result<Answer, BoxError>| {
+        let (mut head, body) = answer.expect("it is healthy").into_parts();
+        let mut at_url = Response::builder().url(url);
+        head.extensions = at_url.extensions_mut().map(mem::take).unwrap_or_default();
+        Ok(Response::from_parts(head, into_bytes(body)).into())
+    };
+    respond(request).map(at_url).boxed()
 }
