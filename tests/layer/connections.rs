@@ -150,3 +150,19 @@ async fn a_connection_on_which_an_attempt_timed_out_is_not_used_again() {
         assert_eq!(connections, [1, 1, 2, 2]);
     }
 }
+
+#[tokio::test]
+async fn a_failed_connect_after_a_connection_is_a_later_hops() {
+    let closed = FakeUpstream::start(Step::ok());
+    closed.refuse_connections(Duration::MAX);
+    let upstream = FakeUpstream::start(Step::status(303).header("location", closed.url("/")));
+    let follower =
+        tower_http::follow_redirect::FollowRedirect::new(client(HttpConnector::new(), false));
+    let hidden = BoxCloneSyncService::new(follower.preserve_extensions(false));
+    let answer = RetryLayer::new()
+        .layer(hidden)
+        .oneshot(pay(&upstream))
+        .await;
+    assert_eq!(report(&answer).failure(), Some(Failure::OutcomeUnknown));
+    assert_eq!(upstream.ledger().arrivals().len(), 1);
+}

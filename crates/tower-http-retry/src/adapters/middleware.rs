@@ -24,7 +24,7 @@ use super::reqwest::{
     watching_redirects,
 };
 use crate::{
-    call::{Call, Readiness},
+    call::{CallFuture, Readiness},
     classify::ErrorKind,
     layer::RetryLayer,
     policy::{Account, Deadline, IdempotencyKey, Policy, Repeatable, Resend},
@@ -109,7 +109,10 @@ fn call<'a>(
             url,
             timeout,
             own_extensions: (own.len() > timeout.iter().len()).then(|| own.clone()),
-            uri: layer.shared.rewrites_requests().then(|| Box::new(request.uri().clone())),
+            uri: layer
+                .shared
+                .rewrites_requests()
+                .then(|| Box::new(request.uri().clone())),
             moved_url: OnceLock::new(),
             has_body,
             next,
@@ -122,7 +125,7 @@ fn call<'a>(
 
         // The chain is only borrowed, so a response body cannot fetch a range through it.
         let ready = Readiness::Ready;
-        let result = Call::start(&layer.middleware, &chain, ready, request, |_, _| {}).await;
+        let result = CallFuture::new(&layer.middleware, &chain, ready, request, |_, _| {}).await;
         let url = chain.moved_url.into_inner().map_or(chain.url, |url| *url);
         match result {
             Ok(response) => Ok(final_response(response, url)),

@@ -9,6 +9,7 @@ use std::{
 
 use http::{Request, Response};
 use http_body::Body;
+use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
 use crate::{
@@ -101,7 +102,7 @@ where
 {
     type Response = Response<ResponseBody<R>>;
     type Error = Error;
-    type Future = ResponseFuture<R>;
+    type Future = ResponseFuture<S, B, S::Future, R>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Poll::Ready(result) = self.inner.poll_ready(cx) {
@@ -125,13 +126,13 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<B>) -> ResponseFuture<R> {
+    fn call(&mut self, request: Request<B>) -> Self::Future {
         // The polled instance holds the permit, or the place in line for one.
         let fresh = self.inner.clone();
         let polled = mem::replace(&mut self.inner, fresh);
         let readiness = mem::replace(&mut self.readiness, Readiness::Queued(None));
-        let call = Call::start(&self.shared, polled, readiness, request, Call::offer_resume);
-        ResponseFuture(call)
+        let call = CallFuture::new(&self.shared, polled, readiness, request, Call::offer_resume);
+        ResponseFuture { call }
     }
 }
 
@@ -150,21 +151,34 @@ impl<S> fmt::Debug for Retry<S> {
     }
 }
 
-/// The future of [`Retry`]. Dropping it stops the call.
-///
-/// `R` is the inner service's response body.
-pub struct ResponseFuture<R>(CallFuture<'static, R>);
-
-impl<R> Future for ResponseFuture<R> {
-    type Output = Result<Response<ResponseBody<R>>, Error>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.as_mut().poll(cx)
+pin_project! {
+    /// The future of [`Retry`]. Dropping it stops the call.
+    ///
+    /// `F` is the inner service's future, and `R` its response body.
+    pub struct ResponseFuture<S, B, F, R> {
+        #[pin]
+        call: CallFuture<'static, S, B, F, R>,
     }
 }
 
-impl<R> fmt::Debug for ResponseFuture<R> {
+impl<S, B, F, R> Future for ResponseFuture<S, B, F, R>
+where
+    S: Service<Request<B>, Response = Response<R>, Future = F> + Clone + Send + 'static,
+    S::Error: Into<BoxError>,
+    F: Send,
+    B: ReplayBody,
+    R: Body + Send + 'static,
+    R::Error: Into<BoxError>,
+{
+    type Output = Result<Response<ResponseBody<R>>, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().call.poll(cx)
+    }
+}
+
+impl<S, B, F, R> fmt::Debug for ResponseFuture<S, B, F, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
     }

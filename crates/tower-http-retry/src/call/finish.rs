@@ -32,32 +32,39 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// Whether this is a first-try success that nobody wants a closer look at.
     #[inline]
     pub(super) fn is_plain_success(&self, response: &Response<R>) -> bool {
+        let settings = self.scope.settings();
+        let may_read = settings.llm || settings.buffer_response.is_some();
         self.is_success(response)
             && self.state.is_untroubled()
             && self.scope.layer().hooks.retry_if.is_none()
-            && self.wanted_of_success(response) == Wanted::Nothing
+            && (!may_read || self.wanted_of_success(response) == Wanted::Nothing)
             && !events::wants_every_call()
     }
 
     #[inline]
-    pub(super) fn finish_plain_success(
-        &mut self,
-        sent: Sent,
-        response: Response<R>,
-    ) -> Response<ResponseBody<R>> {
+    pub(super) fn end_plain_success(&mut self, sent: Sent, response: &Response<R>) {
         let probes = &self.scope.shard.probes;
         probes.learn(&sent.probe, response.extensions());
         self.observe_success(sent.permit, sent.at, response.headers());
         self.has_ended = true;
+    }
+
+    /// Puts the deadline and the stall timeout on a body that the layer has not read.
+    #[inline(always)]
+    pub(super) fn guard_body(&self, response: Response<R>) -> Response<ResponseBody<R>> {
         let stall = stall_timeout(self.scope.settings(), &response);
         response.map(|body| self.with_deadline(ResponseBody::new(body, stall)))
     }
 
-    #[cold]
+    /// The call's result, from what its loop ended in.
     pub(super) fn finish(
         &mut self,
-        reason: StopReason,
+        end: Result<Response<R>, StopReason>,
     ) -> Result<Response<ResponseBody<R>>, Error> {
+        let reason = match end {
+            Ok(response) => return Ok(self.guard_body(response)),
+            Err(reason) => reason,
+        };
         let report = self.close(reason);
         self.release_inner();
         if let (Some(hook), Some(_)) = (&self.scope.layer().hooks.on_give_up, report.failure()) {

@@ -19,9 +19,20 @@ use crate::{
 };
 
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
+    pub(super) async fn receive_or_hedge(
+        &mut self,
+        in_flight: InFlight<S::Future>,
+    ) -> (Sent, Answer<R>) {
+        let InFlight { future, mut sent } = in_flight;
+        let answer = match self.hedge_at(sent.at, sent.at) {
+            None => self.receive(future, &mut sent).await,
+            Some(_) => Box::pin(self.receive_hedged(future, &mut sent)).await,
+        };
+        (sent, answer)
+    }
+
     /// When the attempt that went out at `sent` is due for a hedge, if it can have one.
-    #[inline]
-    pub(super) fn hedge_at(&self, sent: Instant, now: Instant) -> Option<When> {
+    fn hedge_at(&self, sent: Instant, now: Instant) -> Option<When> {
         let delay = self.hedge_delay(now)?;
         let settings = self.scope.settings();
         // An upstream that deduplicates would answer the copy with a 409.
@@ -34,7 +45,11 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     }
 
     /// Gives the first good answer, or else the last one. `sent` becomes the attempt that got it.
-    pub(super) async fn receive_hedged(&mut self, mut first: Pin<Box<S::Future>>, sent: &mut Sent) -> Answer<R> {
+    async fn receive_hedged(
+        &mut self,
+        mut first: Pin<Box<S::Future>>,
+        sent: &mut Sent,
+    ) -> Answer<R> {
         // The origin may slow down meanwhile, which puts the hedge off.
         while let Some(at) = self.hedge_at(sent.at, Instant::now())
             && !at.has_passed(Instant::now())
@@ -81,7 +96,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let ready = poll_fn(|cx| Poll::Ready(self.inner.poll_ready(cx).map(|ready| ready.is_ok())));
         let is_ready = ready.await == Poll::Ready(true);
         let permit = is_ready.then(|| self.admit_hedge(now)).flatten();
-        let hedge = permit.and_then(|permit| self.send_again(permit, now).ok());
+        let hedge = permit.and_then(|permit| self.send(permit, now).ok());
         self.release_inner();
         hedge
     }

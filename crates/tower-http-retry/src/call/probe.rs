@@ -5,6 +5,7 @@
 
 use std::{
     any::type_name,
+    cell::Cell,
     pin::pin,
     sync::{
         Arc, OnceLock,
@@ -86,8 +87,9 @@ impl Probes {
         count_clones: bool,
         has_attempt_timeout: bool,
     ) -> Probe {
-        let capture = has_attempt_timeout
-            && (is_hyper_util::<E>() || self.ends_in_hyper_util.get() != Some(&false));
+        let is_hyper_util =
+            || is_hyper_util::<E>() || self.ends_in_hyper_util.get() != Some(&false);
+        let capture = count_clones || has_attempt_timeout && is_hyper_util();
         Probe((count_clones || capture).then(|| attach(head, count_clones, capture)))
     }
 
@@ -103,10 +105,14 @@ impl Probes {
     }
 
     /// Whether an attempt with no response may have failed on a later hop.
-    pub(super) fn may_have_redirected(&self, probe: &Probe) -> bool {
+    pub(super) fn may_have_redirected(&self, probe: &Probe, failed_to_connect: bool) -> bool {
         let clones = probe.0.as_ref().and_then(|probe| probe.clones.as_ref());
+        // A follower can be told to clone no extensions. Its first hop had a connection even so.
+        let has_connected =
+            |connection: &CaptureConnection| connection.connection_metadata().is_some();
+        let is_second_connect = failed_to_connect && probe.connection().is_some_and(has_connected);
         self.follows_redirects.get() == Some(&true)
-            || clones.is_some_and(|clones| clones.0.load(Relaxed) > 1)
+            || clones.is_some_and(|clones| clones.0.load(Relaxed) > 1 || is_second_connect)
     }
 }
 
@@ -212,21 +218,32 @@ pub(super) fn connect_time(response: &Extensions, sent: Instant) -> Option<Durat
     Some(finished.saturating_duration_since(started.max(sent)))
 }
 
-tokio::task_local! {
+thread_local! {
     /// Clients start a connect while the attempt's future is polled, so a connector can read this.
-    static END_OF_ATTEMPT: When;
+    static END_OF_ATTEMPT: Cell<When> = const { Cell::new(When::Never) };
 }
 
-#[inline(always)]
-pub(super) fn limit_connects<T>(end_of_attempt: When, poll: impl FnOnce() -> T) -> T {
-    END_OF_ATTEMPT.sync_scope(end_of_attempt, poll)
+/// Limits the connects that are started on this thread, until it is dropped.
+pub(super) struct ConnectLimit(When);
+
+impl ConnectLimit {
+    #[inline]
+    pub(super) fn new(end_of_attempt: When) -> Self {
+        Self(END_OF_ATTEMPT.replace(end_of_attempt))
+    }
+}
+
+impl Drop for ConnectLimit {
+    #[inline]
+    fn drop(&mut self) {
+        END_OF_ATTEMPT.set(self.0);
+    }
 }
 
 /// How long a connect that starts now may take. It ends just before its attempt would time out,
 /// because a failed connect proves that nothing was sent, and a timeout does not.
 pub(crate) fn time_left_to_connect() -> Duration {
     const MARGIN: Duration = Duration::from_millis(10);
-    let end = END_OF_ATTEMPT.try_get().unwrap_or(When::Never);
-    let left = end.left(Instant::now());
+    let left = END_OF_ATTEMPT.get().left(Instant::now());
     left - MARGIN.min(left / 10)
 }

@@ -11,7 +11,7 @@ use http::Response;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::{Call, Inner, InnerBody, probe::limit_connects, send::Sent};
+use super::{Call, Inner, InnerBody, probe::ConnectLimit, send::Sent};
 use crate::{
     body::ReplayBody,
     time::{Timer, When},
@@ -39,22 +39,17 @@ impl<T> Answer<T> {
 
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// An owned future is dropped the moment that it ends, and with it any permit that it holds.
-    #[inline(always)]
     pub(super) async fn receive(
         &mut self,
         mut future: Pin<impl DerefMut<Target = S::Future>>,
         sent: &mut Sent,
     ) -> Answer<R> {
-        if self.is_past_deadline() {
-            return Answer::TimedOut;
-        }
         let mut timer = pin!(Timer::default());
         poll_fn(|cx| self.poll_answer(future.as_mut(), sent, timer.as_mut(), cx)).await
     }
 
-    /// Most inner futures send nothing until their first poll, and must not if it comes late.
     #[inline]
-    fn is_past_deadline(&self) -> bool {
+    pub(super) fn is_past_deadline(&self) -> bool {
         let deadline = self.state.limits.deadline;
         deadline != When::Never && deadline.has_passed(Instant::now())
     }
@@ -67,11 +62,9 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         mut timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Answer<R>> {
-        let polled = match self.scope.settings().attempt_timeout {
-            Some(_) => limit_connects(sent.end, || future.poll(cx)),
-            None => future.poll(cx),
-        };
-        match polled {
+        let has_timeout = self.scope.settings().attempt_timeout.is_some();
+        let _limit = has_timeout.then(|| ConnectLimit::new(sent.end));
+        match future.poll(cx) {
             Poll::Ready(Ok(response)) => Poll::Ready(Answer::Response(response)),
             Poll::Ready(Err(error)) => Poll::Ready(Answer::Error(error.into())),
             Poll::Pending => loop {

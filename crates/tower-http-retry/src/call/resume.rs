@@ -38,7 +38,8 @@ impl<S: Inner<B, R> + 'static, B: ReplayBody, R: InnerBody> FetchRange<R> for Ca
                 self.wait(wait).await?;
                 self.run(None).await
             };
-            let response = retry.await.or_else(|reason| self.finish(reason)).ok()?;
+            let end = retry.await;
+            let response = self.finish(end).ok()?;
             Some((response, self as Box<dyn FetchRange<R>>))
         })
     }

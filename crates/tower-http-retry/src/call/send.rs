@@ -27,7 +27,6 @@ pub(super) struct Sent {
 }
 
 pub(super) struct InFlight<F> {
-    /// Boxed once, since it can be large and would be moved several times.
     pub(super) future: Pin<Box<F>>,
     pub(super) sent: Sent,
 }
@@ -68,8 +67,18 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         self.state.key_expiry(retention)
     }
 
-    /// Sends an attempt whose head is made from the snapshot.
-    pub(super) fn send_again(
+    /// Prepares a first attempt that need not wait, and that will not be hedged.
+    #[inline(always)]
+    pub(super) fn prepare_at_once(&mut self, head: &mut Parts, now: Instant) -> Option<(B, Sent)> {
+        if self.hedge_delay(now).is_some() {
+            return None;
+        }
+        let permit = self.admit_at_once(now)?;
+        self.prepare(head, permit, now).ok()
+    }
+
+    /// Sends an attempt whose head is made from the snapshot. The inner service must be ready.
+    pub(super) fn send(
         &mut self,
         permit: Permit,
         now: Instant,
@@ -91,25 +100,27 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 last_status: self.state.last_outcome().and_then(Outcome::status),
             });
         }
-        self.send(head, permit, now)
+        let (body, sent) = self.prepare(&mut head, permit, now)?;
+        // The last response may hold the connection that this attempt needs.
+        self.last = None;
+        self.waiting = None;
+        let future = Box::pin(self.inner.call(Request::from_parts(head, body)));
+        Ok(InFlight { future, sent })
     }
 
-    /// Sends an attempt. The inner service must be ready.
+    /// Counts an attempt, completes its head, and gives its body.
     #[inline(always)]
-    pub(super) fn send(
+    fn prepare(
         &mut self,
-        mut head: Parts,
+        head: &mut Parts,
         permit: Permit,
         now: Instant,
-    ) -> Result<InFlight<S::Future>, StopReason> {
+    ) -> Result<(B, Sent), StopReason> {
         if let Some(reason) = self.state.out_of_time(now) {
             return Err(reason);
         }
         let body = self.upload.next(&self.head);
         let body = body.ok_or(StopReason::NotReplayable)?;
-        // The last response may hold the connection that this attempt needs.
-        self.last = None;
-        self.waiting = None;
 
         let number = self.state.on_send(now);
         let shard = &self.scope.shard;
@@ -119,29 +130,29 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let (end, timeout) = (self.state.end(), self.scope.settings().attempt_timeout);
         let end_of_attempt = self.end_of_attempt(end, now);
         if self.state.limits.is_set || timeout.is_some() {
-            self.tell_time_left(&mut head, (end, end_of_attempt), now);
+            self.tell_time_left(head, (end, end_of_attempt), now);
         }
-        let probe =
-            shard
-                .probes
-                .attach::<S::Error>(&mut head, self.may_hide_redirects, timeout.is_some());
-        Ok(InFlight {
-            future: Box::pin(self.inner.call(Request::from_parts(head, body))),
-            sent: Sent {
-                number,
-                at: now,
-                end: end_of_attempt,
-                permit,
-                probe,
-            },
-        })
+        let sent = Sent {
+            number,
+            at: now,
+            end: end_of_attempt,
+            permit,
+            probe: shard.probes.attach::<S::Error>(
+                head,
+                self.may_hide_redirects,
+                timeout.is_some(),
+            ),
+        };
+        Ok((body, sent))
     }
 
     /// When an attempt that was sent at `sent` must have its response head.
     #[inline]
     pub(super) fn end_of_attempt(&self, end_of_call: When, sent: Instant) -> When {
-        let timeout = self.scope.settings().attempt_timeout;
-        end_of_call.min(When::after(sent, timeout.unwrap_or(Duration::MAX)))
+        match self.scope.settings().attempt_timeout {
+            Some(timeout) => end_of_call.min(When::after(sent, timeout)),
+            None => end_of_call,
+        }
     }
 
     /// Tells the layers beneath, and the upstream, how long this attempt has.

@@ -1,67 +1,20 @@
 //! The start of a call: its settings, its limits and its key.
 
-use std::pin::Pin;
-
-use http::{Request, Response, request::Parts};
+use http::request::Parts;
 use tokio::time::Instant;
 
-use super::{Call, Inner, InnerBody, Place, Scope, ServiceShared, probe};
+use super::{Call, Inner, InnerBody, Scope, ServiceShared, probe};
 use crate::{
-    body::{ReplayBody, ResponseBody, Upload},
+    body::{ReplayBody, Upload},
     decide::{Limits, State},
     policy::Policy,
-    report::{Error, metrics},
+    report::metrics,
     request::{Snapshot, grpc},
 };
 
-pub(crate) type CallFuture<'a, R> =
-    Pin<Box<dyn Future<Output = Result<Response<ResponseBody<R>>, Error>> + Send + 'a>>;
-
-/// How the inner service stood when the call was made.
-pub(crate) enum Readiness {
-    Ready,
-    /// The call has to wait for it, and holds this place in a queue until its first attempt.
-    Queued(Option<Place>),
-}
-
 impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
-    /// Starts a call. If nothing holds it back, the first attempt is handed to `inner` right here,
-    /// as tower's layers do. `on_response` is given the call that brought a response.
     #[inline(always)]
-    pub(crate) fn start<'a>(
-        service: &ServiceShared,
-        inner: S,
-        readiness: Readiness,
-        request: Request<B>,
-        on_response: impl FnOnce(Box<Self>, &mut Response<ResponseBody<R>>) + Send + 'a,
-    ) -> CallFuture<'a, R>
-    where
-        S: 'a,
-    {
-        let now = Instant::now();
-        let (mut head, body) = request.into_parts();
-        let mut call = Self::new(service, inner, &mut head, body, now);
-        let first = match readiness {
-            Readiness::Ready => call
-                .admit_at_once(now)
-                .and_then(|permit| call.send(head, permit, now).ok()),
-            Readiness::Queued(place) => {
-                call.place = place;
-                None
-            }
-        };
-        Box::pin(async move {
-            let result = call.run(first).await;
-            let mut result = result.or_else(|reason| call.finish(reason));
-            if let Ok(response) = &mut result {
-                on_response(call, response);
-            }
-            result
-        })
-    }
-
-    #[inline(always)]
-    fn new(
+    pub(super) fn new(
         service: &ServiceShared,
         inner: S,
         head: &mut Parts,
@@ -86,12 +39,12 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         settings.add_key(head, upload.is_empty());
         layer.counts.add_call(scope.shard.index);
 
-        let (service_id, probes) = (scope.shard.service_id, &scope.shard.probes);
+        let service_id = scope.shard.service_id;
         // Allocating first lets the call be built in its box, and not copied there.
         let mut call = Box::write(
             Box::new_uninit(),
             Self {
-                may_hide_redirects: probes.may_hide_redirects(),
+                may_hide_redirects: scope.shard.probes.may_hide_redirects(),
                 scope,
                 inner,
                 upload,

@@ -71,7 +71,9 @@ impl Limits {
     /// again with it when an upload moves on.
     #[inline]
     pub(super) fn start(&mut self, now: Instant) {
-        self.max_elapsed = self.max_elapsed.min(self.inherited.left(now));
+        if self.inherited != When::Never {
+            self.max_elapsed = self.max_elapsed.min(self.inherited.left(now));
+        }
     }
 
     /// The earlier of the two limits, with `max_elapsed` running since `active`.

@@ -1,10 +1,6 @@
 use std::fmt;
 
-use http::{
-    HeaderMap, HeaderName, HeaderValue, Method,
-    header::{CONTENT_LENGTH, Entry},
-    request::Parts,
-};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header::Entry, request::Parts};
 use sha2::{Digest, Sha256};
 use uuid::{Builder, Uuid, fmt::Hyphenated};
 
@@ -90,11 +86,7 @@ impl Settings {
     pub(crate) fn add_key(&self, head: &mut Parts, is_empty: bool) {
         let chosen = head.extensions.get::<IdempotencyKey>();
         let is_write = head.method == Method::POST || head.method == Method::PATCH;
-        let is_safe = || {
-            let length = head.headers.get(CONTENT_LENGTH);
-            let has_body = !is_empty && length.is_none_or(|length| length != "0");
-            has_body || self.declared_retention(&head.uri).is_some()
-        };
+        let is_safe = || !is_empty || self.declared_retention(&head.uri).is_some();
         if chosen.is_none() && !(self.key.inject && is_write && is_safe()) {
             return;
         }

@@ -1,6 +1,8 @@
 //! A request's headers as flat bytes, which are far cheaper to make than a clone of the map.
 
-use http::HeaderMap;
+use std::iter;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Room for the headers of most requests, so that they need no allocation of their own. With more, a
 /// call would pass 1 KiB, above which allocators are much slower.
@@ -31,23 +33,23 @@ impl Fields {
     }
 
     pub(super) fn fill(&mut self, headers: &HeaderMap) {
-        let mut free = &mut self.inline[..];
-        for (name, value) in headers {
-            let field = Field {
-                name: name.as_str().as_bytes(),
-                value: value.as_bytes(),
-                sensitive: value.is_sensitive(),
+        let (mut fields, mut free) = (headers.iter().map(Field::of), &mut self.inline[..]);
+        for field in &mut fields {
+            let Some((slot, rest)) = free.split_at_mut_checked(field.len()) else {
+                // What is left stays zero, which reads as the end.
+                return self.overflow(iter::once(field).chain(fields));
             };
-            match free.split_off_mut(..field.len()) {
-                Some(slot) => field.write(slot),
-                None => {
-                    // What is left stays zero, which reads as the end.
-                    free = &mut [];
-                    let start = self.overflow.len();
-                    self.overflow.resize(start + field.len(), 0);
-                    field.write(&mut self.overflow[start..]);
-                }
-            }
+            field.write(slot);
+            free = rest;
+        }
+    }
+
+    #[cold]
+    fn overflow<'a>(&mut self, fields: impl Iterator<Item = Field<'a>>) {
+        for field in fields {
+            let start = self.overflow.len();
+            self.overflow.resize(start + field.len(), 0);
+            field.write(&mut self.overflow[start..]);
         }
     }
 
@@ -55,11 +57,20 @@ impl Fields {
         let parts = [&self.inline[..], &self.overflow];
         parts
             .into_iter()
-            .flat_map(|mut rest| std::iter::from_fn(move || Field::read(&mut rest)))
+            .flat_map(|mut rest| iter::from_fn(move || Field::read(&mut rest)))
     }
 }
 
 impl<'a> Field<'a> {
+    #[inline]
+    fn of((name, value): (&'a HeaderName, &'a HeaderValue)) -> Self {
+        Self {
+            name: name.as_str().as_bytes(),
+            value: value.as_bytes(),
+            sensitive: value.is_sensitive(),
+        }
+    }
+
     fn len(&self) -> usize {
         PREFIX + self.name.len() + self.value.len()
     }

@@ -20,6 +20,11 @@ pin_project! {
 }
 
 impl Timer {
+    #[inline]
+    pub(crate) fn disarm(self: Pin<&mut Self>) {
+        self.project().sleep.set(None);
+    }
+
     #[inline(always)]
     pub(crate) fn poll_until(self: Pin<&mut Self>, when: When, cx: &mut Context<'_>) -> Poll<()> {
         let mut slot = self.project().sleep;

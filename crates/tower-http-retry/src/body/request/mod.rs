@@ -144,7 +144,7 @@ impl<B> Replay<B> {
         T: Body<Data = Bytes> + Send + Unpin + 'static,
         B: 'static,
     {
-        let is_empty = stream.is_end_stream() || stream.size_hint().upper() == Some(0);
+        let is_empty = stream.is_end_stream();
         Self::new(Source::Stream(Stream::new(stream, wrap)), is_empty)
     }
 

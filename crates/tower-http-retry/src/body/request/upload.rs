@@ -24,14 +24,16 @@ impl<B: ReplayBody> Upload<B> {
     pub(crate) fn new(body: B, head: &Parts, limit: Option<usize>, memory: &Memory) -> Self {
         let Replay {
             source,
-            is_empty,
+            mut is_empty,
             make_status,
         } = body.into_replay();
         if let Source::Stream(stream) = &source {
             let mut recording = stream.lock();
+            let stated = recording.size.exact().or(content_length(head));
+            is_empty |= stated == Some(0);
             recording.tape = match head.extensions.get::<BodyFactory<B>>() {
                 Some(_) => Tape::Checksum(Checksum::default()),
-                None => memory.tape(recording.size.exact().or(content_length(head)), limit),
+                None => memory.tape(stated, limit),
             };
         }
         Self {

@@ -187,6 +187,23 @@ where
         poll_timer(timer, *this.deadline, cx)
     }
 
+    /// Lets go of the connection now, however long the caller keeps this body.
+    #[inline]
+    fn end(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        this.source.set(Source::Ended);
+        if this.extras.is_some() {
+            *this.extras = None;
+        }
+    }
+
+    #[cold]
+    fn fail(self: Pin<&mut Self>, error: BodyError) -> Poll<Option<Item>> {
+        let error = error.with_status(self.make_status);
+        self.end();
+        Poll::Ready(Some(Err(error)))
+    }
+
     /// A body that is over has outlived nothing, which spares most bodies a look at the clock.
     #[inline]
     fn is_late(&self) -> bool {
@@ -217,17 +234,14 @@ where
             }) => resume.poll_frame(this.source, this.stall, cx),
             _ => this.stall.watch(this.source.poll_frame(cx), cx),
         };
-        let error = match next {
-            Poll::Ready(None) => None,
-            Poll::Ready(Some(Err(error))) => Some(error),
-            Poll::Ready(frame) if !self.is_late() => return Poll::Ready(frame),
-            Poll::Pending if self.as_mut().poll_deadline(cx).is_pending() => return Poll::Pending,
-            _ => Some(BodyError::deadline()),
-        };
-        let error = error.map(|error| error.with_status(self.make_status));
-        // The connection is let go now, however long the caller keeps this body.
-        self.set(Self::default());
-        Poll::Ready(error.map(Err))
+        match next {
+            Poll::Ready(None) => self.end(),
+            Poll::Ready(Some(Ok(_))) if !self.is_late() => {}
+            Poll::Pending if self.as_mut().poll_deadline(cx).is_pending() => {}
+            Poll::Ready(Some(Err(error))) => return self.fail(error),
+            _ => return self.fail(BodyError::deadline()),
+        }
+        next
     }
 
     #[inline]

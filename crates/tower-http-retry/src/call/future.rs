@@ -1,0 +1,143 @@
+//! The future of a call.
+//!
+//! Nearly all calls succeed at their first attempt. So that attempt is polled here, in place, and
+//! the loop is allocated only for a call that needs more.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+
+use super::{Answer, Call, Inner, InnerBody, Place, Sent, ServiceShared};
+use crate::{
+    body::{ReplayBody, ResponseBody},
+    report::Error,
+    time::Timer,
+};
+
+type CallResult<R> = Result<Response<ResponseBody<R>>, Error>;
+type Loop<'a, R> = Pin<Box<dyn Future<Output = CallResult<R>> + Send + 'a>>;
+/// Is given the call that brought a response.
+type OnResponse<S, B, R> = fn(Box<Call<S, B, R>>, &mut Response<ResponseBody<R>>);
+
+/// How the inner service stood when the call was made.
+pub(crate) enum Readiness {
+    Ready,
+    /// The call has to wait for it, and holds this place in a queue until then.
+    Queued(Option<Place>),
+}
+
+pin_project! {
+    // No bounds here: they would keep the compiler from proving this `Send` in `tokio::spawn`.
+    pub(crate) struct CallFuture<'a, S, B, F, R> {
+        // The first attempt, if nothing held it back.
+        #[pin]
+        first: Option<F>,
+        sent: Option<Sent>,
+        was_polled: bool,
+        #[pin]
+        timer: Timer,
+        // The call, until the loop takes it.
+        call: Option<Box<Call<S, B, R>>>,
+        rest: Option<Loop<'a, R>>,
+        on_response: OnResponse<S, B, R>,
+    }
+}
+
+impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> CallFuture<'_, S, B, S::Future, R> {
+    /// Starts a call. If it can, it calls `inner` right here, as tower's own layers do.
+    #[inline(always)]
+    pub(crate) fn new(
+        service: &ServiceShared,
+        inner: S,
+        readiness: Readiness,
+        request: Request<B>,
+        on_response: OnResponse<S, B, R>,
+    ) -> Self {
+        let now = Instant::now();
+        let (mut head, body) = request.into_parts();
+        let mut call = Call::new(service, inner, &mut head, body, now);
+        let (body, sent) = match readiness {
+            Readiness::Ready => call.prepare_at_once(&mut head, now).unzip(),
+            Readiness::Queued(place) => {
+                call.place = place;
+                (None, None)
+            }
+        };
+        Self {
+            first: match body {
+                Some(body) => Some(call.inner.call(Request::from_parts(head, body))),
+                None => None,
+            },
+            sent,
+            was_polled: false,
+            timer: Timer::default(),
+            call: Some(call),
+            rest: None,
+            on_response,
+        }
+    }
+}
+
+impl<'a, S, B, F, R> Future for CallFuture<'a, S, B, F, R>
+where
+    S: Inner<B, R, Future = F> + 'a,
+    B: ReplayBody,
+    R: InnerBody,
+{
+    type Output = CallResult<R>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<CallResult<R>> {
+        let mut this = self.project();
+        if let (Some(call), Some(sent), Some(first)) = (
+            &mut *this.call,
+            &mut *this.sent,
+            this.first.as_mut().as_pin_mut(),
+        ) {
+            // Most inner futures send nothing until their first poll, and must not if it is late.
+            let is_late = !std::mem::replace(this.was_polled, true) && call.is_past_deadline();
+            let answer = match is_late {
+                true => Answer::TimedOut,
+                false => ready!(call.poll_answer(first, sent, this.timer.as_mut(), cx)),
+            };
+            // A caller may keep a finished future, so it lets go of any permit now.
+            this.first.set(None);
+            this.timer.disarm();
+            let (mut call, sent) = this.call.take().zip(this.sent.take()).expect("seen above");
+            match answer {
+                Answer::Response(response) if call.is_plain_success(&response) => {
+                    call.end_plain_success(sent, &response);
+                    let mut response = call.guard_body(response);
+                    (this.on_response)(call, &mut response);
+                    return Poll::Ready(Ok(response));
+                }
+                answer => *this.rest = Some(run(call, Some((sent, answer)), *this.on_response)),
+            }
+        }
+        let rest = this.rest.get_or_insert_with(|| {
+            let call = this.call.take().expect("polled after completion");
+            run(call, None, *this.on_response)
+        });
+        rest.as_mut().poll(cx)
+    }
+}
+
+#[cold]
+fn run<'a, S: Inner<B, R> + 'a, B: ReplayBody, R: InnerBody>(
+    mut call: Box<Call<S, B, R>>,
+    first: Option<(Sent, Answer<R>)>,
+    on_response: OnResponse<S, B, R>,
+) -> Loop<'a, R> {
+    let first = first.map(Box::new);
+    Box::pin(async move {
+        let end = call.run(first).await;
+        let mut response = call.finish(end)?;
+        on_response(call, &mut response);
+        Ok(response)
+    })
+}
