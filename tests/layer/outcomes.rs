@@ -62,13 +62,17 @@ async fn a_closure_that_agrees_changes_nothing() {
     let answer = Mock::new([quota]).send(&layer, get()).await;
     assert_eq!(report(&answer).failure(), Some(Failure::OutOfQuota));
 
-    // Taken for plain failures, so many rate limits would have to wait for the budget.
-    let calls = (0..100).map(async |tenant| {
-        let mock = Mock::new([status(429), status(200).after(secs(10))]);
-        let request = request("GET").header("authorization", tenant).empty();
-        report(&mock.send(&layer, request).await).budget_wait()
+    // Taken for plain failures, so many rate limits would use up each call's attempts.
+    let calls = (0..2).map(async |_| {
+        let mut replies = vec![status(429); 4];
+        replies.push(status(200).after(secs(10)));
+        Mock::new(replies)
+            .send(&layer, get())
+            .await
+            .unwrap()
+            .status()
     });
-    assert!(join_all(calls).await.iter().all(|wait| wait.is_zero()));
+    assert_eq!(join_all(calls).await, [200, 200]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,4 @@
 //! Measurements of the two layers. Not published.
 
 pub mod nginx;
-pub mod sim;
 pub mod status;

@@ -55,7 +55,8 @@ async fn a_hundred_thousand_calls_fail_at_once() {
         let (layer, region, mut calls) =
             (RetryLayer::new(), Region::new(ALLOCATOR), JoinSet::new());
         for _ in 0..CALLS {
-            calls.spawn(call(layer.clone(), Request::new(String::new()), status));
+            let request = Request::get("http://host/").body(String::new());
+            calls.spawn(call(layer.clone(), request.unwrap(), status));
         }
         sleep(Duration::from_secs(1)).await;
         assert!((60_000..=65_536).contains(&layer.counters().waiting));

@@ -1,4 +1,4 @@
-//! Waiting for the budget and the pacer is fair and cancel-safe, on real threads too.
+//! Waiting for the budget and the pacer is cancel-safe, on real threads too.
 
 use std::{
     convert::Infallible,
@@ -56,24 +56,6 @@ fn layer() -> RetryLayer {
     RetryLayer::builder()
         .backoff(Backoff::fixed(Duration::from_secs(2)))
         .build()
-}
-
-#[tokio::test(start_paused = true)]
-async fn held_calls_go_in_the_order_they_came() {
-    let (client, upstream) = client(&layer(), StatusCode::TOO_MANY_REQUESTS);
-    let mut calls = JoinSet::new();
-    for number in 0..100 {
-        calls.spawn(call(&client, number));
-        sleep(Duration::from_millis(5)).await;
-    }
-    upstream.lock().unwrap().is_well = true;
-    calls.join_all().await;
-    let Upstream {
-        refused, served, ..
-    } = &mut *upstream.lock().unwrap();
-    assert_eq!(*refused, Vec::from_iter(0..6));
-    served.retain(|number| !refused.contains(number));
-    assert_eq!(*served, Vec::from_iter(6..100));
 }
 
 /// Drops every other call at some point of its wait. The rest must still get their turns.

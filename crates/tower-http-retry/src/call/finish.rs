@@ -45,7 +45,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     pub(super) fn end_plain_success(&mut self, sent: Sent, response: &Response<R>) {
         let probes = &self.scope.shard.probes;
         probes.learn(&sent.probe, response.extensions());
-        self.observe_success(sent.permit, sent.at, response.headers());
+        self.observe_success(sent.permit, sent.at);
+        self.leave_control();
         self.has_ended = true;
     }
 
@@ -65,6 +66,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             Ok(response) => return Ok(self.guard_body(response)),
             Err(reason) => reason,
         };
+        self.leave_control();
         let report = self.close(reason);
         self.release_inner();
         if let (Some(hook), Some(_)) = (&self.scope.layer().hooks.on_give_up, report.failure()) {
@@ -145,6 +147,7 @@ impl<S, B, R> Drop for Call<S, B, R> {
     #[inline]
     fn drop(&mut self) {
         if !self.has_ended {
+            self.leave_control();
             self.cancel();
         }
     }

@@ -24,7 +24,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         in_flight: InFlight<S::Future>,
     ) -> (Sent, Answer<R>) {
         let InFlight { future, mut sent } = in_flight;
-        let answer = match self.hedge_at(sent.at, sent.at) {
+        let answer = match self.hedge_at(sent.at) {
             None => self.receive(future, &mut sent).await,
             Some(_) => Box::pin(self.receive_hedged(future, &mut sent)).await,
         };
@@ -32,8 +32,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     }
 
     /// When the attempt that went out at `sent` is due for a hedge, if it can have one.
-    fn hedge_at(&self, sent: Instant, now: Instant) -> Option<When> {
-        let delay = self.hedge_delay(now)?;
+    fn hedge_at(&self, sent: Instant) -> Option<When> {
+        let delay = self.hedge_delay()?;
         let settings = self.scope.settings();
         // An upstream that deduplicates would answer the copy with a 409.
         let may_hedge = self.state.attempts == 1
@@ -51,7 +51,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         sent: &mut Sent,
     ) -> Answer<R> {
         // The origin may slow down meanwhile, which puts the hedge off.
-        while let Some(at) = self.hedge_at(sent.at, Instant::now())
+        while let Some(at) = self.hedge_at(sent.at)
             && !at.has_passed(Instant::now())
         {
             if let Some(answer) = time::timeout_at(at, self.receive(first.as_mut(), sent)).await {
@@ -86,7 +86,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// Sends a second copy, but only if it can go at once.
     async fn send_hedge(&mut self, first: &Sent) -> Option<InFlight<S::Future>> {
         let now = Instant::now();
-        self.hedge_at(first.at, now)?;
+        self.hedge_at(first.at)?;
         if self.scope.layer().is_shut_down()
             || !self.upload.is_complete()
             || self.grounds() != Grounds::Idempotent
@@ -95,7 +95,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         }
         let ready = poll_fn(|cx| Poll::Ready(self.inner.poll_ready(cx).map(|ready| ready.is_ok())));
         let is_ready = ready.await == Poll::Ready(true);
-        let permit = is_ready.then(|| self.admit_hedge(now)).flatten();
+        let permit = is_ready.then(|| self.admit_hedge()).flatten();
         let hedge = permit.and_then(|permit| self.send(permit, now).ok());
         self.release_inner();
         hedge

@@ -70,10 +70,10 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// Prepares a first attempt that need not wait, and that will not be hedged.
     #[inline(always)]
     pub(super) fn prepare_at_once(&mut self, head: &mut Parts, now: Instant) -> Option<(B, Sent)> {
-        if self.hedge_delay(now).is_some() {
+        if self.hedge_delay().is_some() {
             return None;
         }
-        let permit = self.admit_at_once(now)?;
+        let permit = self.admit_at_once()?;
         self.prepare(head, permit, now).ok()
     }
 

@@ -18,7 +18,7 @@ use crate::{
     body::{Cap, Memory},
     control::{self, Control},
     policy::Settings,
-    report::{Counters, Counts, SHARDS},
+    report::{self, Counters, Counts, SHARDS},
 };
 
 /// Calls that may wait for a retry or for the pacer at one time.
@@ -51,7 +51,7 @@ impl Shared {
             settings,
             max_queued,
             hooks,
-            control: Control::new(control),
+            control: Control::new(control, report::control::changed),
             counts: Counts::default(),
             queued: Arc::default(),
             waiting: Cap::new(MAX_WAITING),

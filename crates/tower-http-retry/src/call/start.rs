@@ -6,6 +6,7 @@ use tokio::time::Instant;
 use super::{Call, Inner, InnerBody, Scope, ServiceShared, probe};
 use crate::{
     body::{ReplayBody, Upload},
+    control::Participant,
     decide::{Limits, State},
     policy::Policy,
     report::metrics,
@@ -49,6 +50,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
                 inner,
                 upload,
                 state: State::new(limits, now),
+                participant: Participant::default(),
                 last: None,
                 place: None,
                 waiting: None,

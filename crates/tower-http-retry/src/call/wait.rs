@@ -29,9 +29,6 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// Sleeps for the backoff or the server's hint, and takes the request body back.
     pub(super) async fn wait(&mut self, wait: Duration) -> Result<(), StopReason> {
         let now = Instant::now();
-        if let Some(reason) = self.retry_is_denied(now) {
-            return Err(reason);
-        }
         if !self.start_waiting() {
             return Err(StopReason::LayerFull);
         }
@@ -61,7 +58,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let end = When::after(now, wait);
         let end_if_paced = end.min(self.state.not_before.max(When::after(now, backoff)));
         time::timeout_at(end_if_paced, pending::<()>()).await;
-        if end_if_paced < end && !self.is_paced(Instant::now()) {
+        if end_if_paced < end && !self.participant.is_paced() {
             time::timeout_at(end, pending::<()>()).await;
         }
         let slept = Instant::now().saturating_duration_since(now);

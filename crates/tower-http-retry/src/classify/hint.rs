@@ -47,11 +47,6 @@ fn read_all<T>(headers: &HeaderMap, name: &str, read: impl Fn(&str) -> Option<T>
     found
 }
 
-/// The wait, if the rate-limit fields of any response say that nothing remains.
-pub(crate) fn exhausted_for(headers: &HeaderMap, clock: SystemTime) -> Option<Duration> {
-    Limits::read(headers, clock).reset
-}
-
 /// What the rate-limit fields of a response say, taken together.
 #[derive(Default)]
 pub(super) struct Limits {

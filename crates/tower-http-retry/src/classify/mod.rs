@@ -27,7 +27,6 @@ pub(crate) use self::error::reqwest::FirstHop;
 pub(crate) use self::{
     attempt::{Beneath, Context, Observed, attempt, wants_body},
     error::{chain, error},
-    hint::exhausted_for,
     llm::{FirstEvent, has_whole_answer, is_event_stream, only_generates},
     request::is_idempotent,
     response::{is_stream, is_success},

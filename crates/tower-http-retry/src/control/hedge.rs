@@ -1,77 +1,94 @@
 //! When an attempt has run long enough to be worth a second copy.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use tokio::time::Instant;
+use super::{Seconds, TICK};
 
-use super::table::Entry;
-
-const SAMPLES: usize = 256;
-/// The percentile is worked out each time this many samples have come, and is unknown till then.
-const BATCH: usize = 20;
-const FORGET_AFTER: Duration = Duration::from_secs(300);
-/// The timer's resolution. Without it, an origin that always takes the same time would tie.
-const MARGIN: Duration = Duration::from_millis(1);
+/// The share of attempts that count as slow, and so the load that hedging adds.
+const SLOW_SHARE: f64 = 0.05;
+/// The share by which a slow attempt raises the estimate: it follows a slowdown in a few dozen.
+const STEP: f64 = 0.1;
+/// The slowest of so many answers is the first estimate.
+const WARM_UP: u8 = 20;
+/// Origins that fall on the same slot displace each other, so there are many more than are used.
+const SLOTS: usize = 4096;
 
 /// Adaptive hedging: a slow call is sent a second time, and the first good answer wins.
 ///
 /// A call is slow once it has run longer than 95% of the recent calls to its origin, so hedging
-/// adds about 5% to the load. Only idempotent calls whose body is complete are hedged. Each hedge
-/// is paid for from the retry budget, and none is sent while the origin is being paced.
+/// adds about 5% to the load. Only idempotent calls whose body is complete are hedged. No hedge is
+/// sent while the upstream is paced or overloaded, or while retries need the budget.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Hedge {}
 
-/// The recent latencies of one origin.
-#[derive(Debug)]
-pub(super) struct Latencies {
-    micros: VecDeque<u32>,
-    unsorted: usize,
-    threshold: Option<Duration>,
-    updated: Instant,
+/// A running estimate of the time after which an attempt is slow.
+#[derive(Clone, Copy, Debug, Default)]
+struct Estimate {
+    samples: u8,
+    seconds: f32,
 }
+
+impl Estimate {
+    /// The steps up and down cancel out when `SLOW_SHARE` of the attempts are slow.
+    fn after(self, took: Seconds) -> Self {
+        let old = f64::from(self.seconds);
+        let new = if self.samples < WARM_UP {
+            old.max(took).max(TICK)
+        } else if took > old {
+            old * (1.0 + STEP)
+        } else {
+            (old / (1.0 + STEP).powf(SLOW_SHARE / (1.0 - SLOW_SHARE))).max(TICK)
+        };
+        Self {
+            samples: self.samples.saturating_add(1),
+            seconds: new as f32,
+        }
+    }
+}
+
+/// An estimate for each origin, each in one atomic word, so that healthy calls take no lock.
+pub(super) struct Latencies(Box<[AtomicU64]>);
 
 impl Latencies {
-    pub(super) fn threshold(&self) -> Option<Duration> {
-        self.threshold
+    /// The bits of a word that hold the top of the origin's hash.
+    const TAG: u64 = !0 << 40;
+
+    pub(super) fn new() -> Self {
+        Self((0..SLOTS).map(|_| AtomicU64::new(0)).collect())
     }
 
-    pub(super) fn record(&mut self, took: Duration, by_hedge: bool, now: Instant) {
-        // A hedge that wins stands for the attempt that it beat, which is never heard of again.
-        // Leaving those out would drag the threshold down.
-        let head_start = self.threshold.filter(|_| by_hedge).unwrap_or_default();
-        if self.micros.len() == SAMPLES {
-            self.micros.pop_front();
+    /// The time after which an attempt is slow, once enough is known.
+    pub(super) fn threshold(&self, origin: u64) -> Option<Seconds> {
+        let estimate = self.load(origin);
+        // Without the margin, an origin that always takes the same time would tie with the timer.
+        (estimate.samples >= WARM_UP).then(|| f64::from(estimate.seconds) + TICK)
+    }
+
+    /// Of two samples at the same moment, one may be lost. That does an estimate no harm.
+    pub(super) fn record(&self, origin: u64, took: Seconds) {
+        let Estimate { samples, seconds } = self.load(origin).after(took);
+        let word = origin & Self::TAG | u64::from(samples) << 32 | u64::from(seconds.to_bits());
+        self.0[origin as usize % SLOTS].store(word, Relaxed);
+    }
+
+    fn load(&self, origin: u64) -> Estimate {
+        let word = self.0[origin as usize % SLOTS].load(Relaxed);
+        if word & Self::TAG != origin & Self::TAG {
+            return Estimate::default();
         }
-        self.micros.push_back(
-            took.saturating_add(head_start)
-                .as_micros()
-                .try_into()
-                .unwrap_or(u32::MAX),
-        );
-        self.updated = now;
-        self.unsorted += 1;
-        if self.unsorted == BATCH {
-            self.unsorted = 0;
-            let mut micros: Vec<u32> = self.micros.iter().copied().collect();
-            let rank = (micros.len() - 1) * 95 / 100;
-            let percentile = *micros.select_nth_unstable(rank).1;
-            self.threshold = Some(Duration::from_micros(percentile.into()) + MARGIN);
+        Estimate {
+            samples: (word >> 32) as u8,
+            seconds: f32::from_bits(word as u32),
         }
     }
 }
 
-impl Entry for Latencies {
-    fn new(now: Instant) -> Self {
-        Self {
-            micros: VecDeque::new(),
-            unsorted: 0,
-            threshold: None,
-            updated: now,
-        }
-    }
-
-    fn is_expired(&self, now: Instant) -> bool {
-        now >= self.updated + FORGET_AFTER
+impl fmt::Debug for Latencies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Latencies").finish_non_exhaustive()
     }
 }

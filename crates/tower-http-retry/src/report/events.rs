@@ -14,7 +14,7 @@ use crate::{
     request::Snapshot,
 };
 
-const TARGET: &str = "tower_http_retry";
+pub(super) const TARGET: &str = "tower_http_retry";
 static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// An event with the fields that every one has, under OpenTelemetry's names where it has one.

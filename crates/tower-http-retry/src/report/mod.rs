@@ -1,5 +1,6 @@
 //! What the caller, the logs and the metrics are told.
 
+pub(crate) mod control;
 mod counters;
 mod error;
 pub(crate) mod events;

@@ -47,18 +47,6 @@ impl Snapshot {
         self.headers.fill(headers);
     }
 
-    #[cfg(test)]
-    pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let (mut head, ()) = Request::new(()).into_parts();
-        head.method = request.method().clone();
-        head.uri = request.uri().clone();
-        head.headers = request.headers().clone();
-        head.extensions = request.extensions().clone();
-        let mut snapshot = Self::without_headers(&head, super::grpc::is_grpc(&head), 0);
-        snapshot.keep_headers(&head.headers);
-        snapshot
-    }
-
     /// The head again. `None` only for a header that was made without `http`'s checks.
     pub(crate) fn restore(&self) -> Option<Parts> {
         let (mut head, ()) = Request::new(()).into_parts();

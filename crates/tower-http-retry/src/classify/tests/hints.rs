@@ -2,8 +2,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use http::HeaderValue;
 
+use super::exhausted_for;
 use super::{classify, clock, headers, ms};
-use crate::classify::{exhausted_for, hint::stated, time::date};
+use crate::classify::{hint::stated, time::date};
 
 const TOO_LONG: Option<Duration> = Some(Duration::MAX);
 

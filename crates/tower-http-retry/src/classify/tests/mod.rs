@@ -49,3 +49,8 @@ fn classify(status: u16, lines: &str, body: &str) -> Verdict {
 fn ms(millis: u64) -> Option<Duration> {
     Some(Duration::from_millis(millis))
 }
+
+/// The wait, if the rate-limit fields say that nothing remains.
+fn exhausted_for(headers: &HeaderMap, clock: SystemTime) -> Option<Duration> {
+    super::hint::Limits::read(headers, clock).reset
+}

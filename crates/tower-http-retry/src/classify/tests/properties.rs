@@ -2,8 +2,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
+use super::exhausted_for;
 use super::{classify, clock, headers, reply};
-use crate::classify::{Class, Reply, exhausted_for, response, response::wants_body, time};
+use crate::classify::{Class, Reply, response, response::wants_body, time};
 
 const NAMES: &[&str] = &[
     "date",

@@ -1,0 +1,133 @@
+//! What a line's outcomes say of its upstream.
+
+use super::{
+    Cause, QUIET, RUN, Seconds,
+    history::{Attempt, Pattern},
+};
+
+/// A run of failures must span so many calls, or a few that always fail would pass for an outage.
+const RUN_CALLS: usize = 6;
+/// So many throttled retries beside successes, and none that succeeds, show calls to be bad.
+const FUTILE_RETRIES: u32 = 3;
+/// The weight of one success in the estimate of how long they take, as in TCP.
+const SMOOTHING: f64 = 0.125;
+
+/// Whether a retry can cure a 429.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Retries {
+    /// None has succeeded yet, and so many have failed while other calls succeeded.
+    Untested(u32),
+    Help,
+    /// Some calls are throttled at any pace, such as one tenant's or one item's.
+    Futile,
+}
+
+#[derive(Debug)]
+pub(super) struct Health {
+    /// The latest failure.
+    pub(super) cause: Cause,
+    pub(super) failed_at: Seconds,
+    /// The newest attempt that succeeded, and when a success last came.
+    pub(super) succeeded: u64,
+    pub(super) succeeded_at: Seconds,
+    /// How long successes take.
+    pub(super) latency: Seconds,
+    /// The attempt at which a run of failures was noticed, until a later one succeeds.
+    down_at: Option<u64>,
+    /// Whether the failures come from too much load, which retries would add to.
+    pub(super) is_under_load: bool,
+    pub(super) retries: Retries,
+}
+
+impl Health {
+    pub(super) fn new(now: Seconds) -> Self {
+        Self {
+            cause: Cause::Fault,
+            failed_at: now,
+            succeeded: 0,
+            succeeded_at: now,
+            latency: 0.0,
+            down_at: None,
+            is_under_load: false,
+            retries: Retries::Untested(0),
+        }
+    }
+
+    /// Whether every attempt fails.
+    pub(super) fn is_down(&self) -> bool {
+        self.down_at.is_some()
+    }
+
+    pub(super) fn is_throttled(&self) -> bool {
+        self.cause == Cause::Throttled
+    }
+
+    /// Whether failures have stopped. Timeouts take too long to come back for their absence to tell.
+    pub(super) fn has_recovered(&self, now: Seconds) -> bool {
+        now > self.failed_at + QUIET && self.cause != Cause::Timeout
+    }
+
+    pub(super) fn on_success(
+        &mut self,
+        attempt: Option<Attempt>,
+        is_retry: bool,
+        took: Seconds,
+        now: Seconds,
+    ) {
+        let weight = if self.latency == 0.0 { 1.0 } else { SMOOTHING };
+        self.latency += weight * (took - self.latency);
+        self.succeeded = self
+            .succeeded
+            .max(attempt.map_or(0, |attempt| attempt.number));
+        self.succeeded_at = now;
+        self.down_at.take_if(|number| self.succeeded > *number);
+        if is_retry {
+            self.retries = Retries::Help;
+        }
+    }
+
+    /// `is_suspect` says that the call has failed before, while later attempts of others succeeded.
+    pub(super) fn on_failure(&mut self, cause: Cause, is_suspect: bool, now: Seconds) {
+        self.cause = cause;
+        self.failed_at = now;
+        if let Retries::Untested(failed) = self.retries
+            && is_suspect
+            && self.is_throttled()
+        {
+            self.retries = match failed + 1 {
+                FUTILE_RETRIES => Retries::Futile,
+                failed => Retries::Untested(failed),
+            };
+        }
+    }
+
+    /// `calls` are those in progress. A known pool is down on less evidence, since waiting costs it
+    /// nothing.
+    pub(super) fn on_pattern(
+        &mut self,
+        pattern: Pattern,
+        attempt: Attempt,
+        calls: f64,
+        is_known_pool: bool,
+    ) {
+        let Pattern {
+            run,
+            first_attempts_in_run,
+            ..
+        } = pattern;
+        let spans_many = first_attempts_in_run >= RUN_CALLS || calls >= RUN as f64;
+        let is_down = if is_known_pool {
+            run >= RUN_CALLS
+        } else {
+            run >= RUN && spans_many
+        };
+        if is_down && attempt.number > self.succeeded {
+            self.down_at.get_or_insert(attempt.number);
+        }
+        if first_attempts_in_run >= RUN && self.retries != Retries::Help {
+            self.retries = Retries::Untested(0);
+        }
+        self.is_under_load =
+            self.cause == Cause::Timeout || pattern.depends_on_load && !self.is_down();
+    }
+}
