@@ -5,6 +5,7 @@ mod bodies;
 mod mock;
 mod routes;
 mod streams;
+mod token_limit;
 mod wire;
 
 #[path = "../../examples/llm_batch.rs"]
