@@ -69,10 +69,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> CallFuture<'_, S, B, S::Future
             }
         };
         Self {
-            first: match body {
-                Some(body) => Some(call.inner.call(Request::from_parts(head, body))),
-                None => None,
-            },
+            first: body.map(|body| call.inner.call(Request::from_parts(head, body))),
             sent,
             was_polled: false,
             timer: Timer::default(),

@@ -72,6 +72,7 @@ pub(crate) struct Beneath<'a> {
     pub(crate) error: Option<ErrorKind>,
     pub(crate) may_have_applied: bool,
     pub(crate) key: Option<&'a str>,
+    pub(crate) origin: &'a str,
 }
 
 /// Says what an attempt came to, with redirects, layers beneath and the user's rule applied.
@@ -105,9 +106,11 @@ fn was_perhaps_processed(observed: Observed<'_>, verdict: Verdict, context: &Con
         return true;
     }
     if let Some(beneath) = context.beneath {
-        // A report under another key is about a side call, which may have come after ours had run.
-        let ours = context.head.key(context.settings);
-        let is_ours = ours.is_none() || ours == beneath.key.map(str::as_bytes);
+        // A report with another key or origin is of a side call, perhaps made after ours had run.
+        let is_ours = match context.head.key(context.settings) {
+            Some(ours) => Some(ours) == beneath.key.map(str::as_bytes),
+            None => context.head.origin() == beneath.origin,
+        };
         return beneath.may_have_applied || !is_ours;
     }
     match observed {

@@ -1,3 +1,4 @@
+mod attempts;
 mod encodings;
 mod errors;
 mod hints;

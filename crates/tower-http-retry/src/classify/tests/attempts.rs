@@ -1,0 +1,306 @@
+//! The entry point: what the context adds to an answer's own verdict.
+
+use std::{io, time::Duration};
+
+use http::{Request, StatusCode};
+
+use super::{clock, headers};
+use crate::{
+    classify::{
+        Beneath, Class, Context, ErrorKind, Observed, Outcome, RetryIf, Verdict, attempt,
+        wants_body,
+    },
+    policy::Settings,
+    request::Snapshot,
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Call {
+    head: Snapshot,
+    settings: Settings,
+}
+
+fn call(method: &str, path: &str, lines: &str) -> Call {
+    let mut request = Request::builder()
+        .method(method)
+        .uri(path)
+        .body(())
+        .unwrap();
+    *request.headers_mut() = headers(lines);
+    Call {
+        head: Snapshot::of(&request),
+        settings: Settings::default(),
+    }
+}
+
+fn payment() -> Call {
+    call("POST", "/pay", "idempotency-key: k")
+}
+
+fn llm(path: &str) -> Call {
+    let mut call = call("POST", path, "");
+    call.settings.llm = true;
+    call
+}
+
+impl Call {
+    fn context(&self) -> Context<'_> {
+        Context {
+            head: &self.head,
+            settings: &self.settings,
+            retry_if: None,
+            attempt: 1,
+            elapsed: SECOND,
+            patience: 120 * SECOND,
+            out_of_time: None,
+            after_perhaps_processed: false,
+            request_body_is_empty: false,
+            request_body_failed: false,
+            perhaps_redirected: false,
+            never_connected: false,
+            beneath: None,
+            clock: clock(),
+        }
+    }
+}
+
+fn respond(status: u16, lines: &str, body: &str, context: &Context<'_>) -> (Outcome, Verdict) {
+    let response = Observed::Response {
+        status: StatusCode::from_u16(status).unwrap(),
+        headers: &headers(lines),
+        body: body.as_bytes(),
+    };
+    attempt(response, context)
+}
+
+fn fail(kind: io::ErrorKind, context: &Context<'_>) -> (Outcome, Verdict) {
+    attempt(Observed::Error(&io::Error::from(kind)), context)
+}
+
+fn failed(kind: ErrorKind, verdict: Verdict) -> (Outcome, Verdict) {
+    (Outcome::Error(kind), verdict)
+}
+
+#[test]
+fn after_a_redirect_nothing_is_proof_or_grounds() {
+    let call = payment();
+    let mut context = call.context();
+    let invitation = "stripe-should-retry: true";
+    assert!(!respond(429, "", "", &context).1.processed);
+    assert!(respond(500, invitation, "", &context).1.invited);
+    context.perhaps_redirected = true;
+    assert!(respond(429, "", "", &context).1.processed);
+    assert!(fail(io::ErrorKind::ConnectionRefused, &context).1.processed);
+    assert!(!respond(500, invitation, "", &context).1.invited);
+}
+
+#[test]
+fn a_report_from_beneath_is_believed_only_if_it_is_of_this_request() {
+    for (call, key, may_have_applied, expected) in [
+        (payment(), Some("k"), false, false),
+        (payment(), Some("k"), true, true),
+        (payment(), Some("other"), false, true),
+        (payment(), None, false, true),
+        (call("POST", "http://other.test/", ""), None, false, true),
+        (call("POST", "http://api.test/", ""), None, false, false),
+    ] {
+        let beneath = Some(Beneath {
+            error: Some(ErrorKind::Rejected),
+            may_have_applied,
+            key,
+            origin: "http://api.test",
+        });
+        let context = Context {
+            beneath,
+            ..call.context()
+        };
+        let (outcome, verdict) = fail(io::ErrorKind::ConnectionRefused, &context);
+        assert_eq!(
+            (outcome, verdict.class),
+            (Outcome::Error(ErrorKind::Rejected), Class::Permanent)
+        );
+        assert_eq!(verdict.processed, expected, "{key:?}");
+    }
+}
+
+#[test]
+fn a_timeout_is_unsent_only_without_a_connection_and_is_named_for_its_limit() {
+    let call = payment();
+    let timed_out = |never_connected, out_of_time| {
+        let context = Context {
+            never_connected,
+            out_of_time,
+            ..call.context()
+        };
+        attempt(Observed::TimedOut, &context)
+    };
+    let (perhaps, unsent) = (Verdict::retry(), Verdict::retry().not_processed());
+    let late = Some(ErrorKind::Deadline);
+    assert_eq!(
+        timed_out(false, None),
+        failed(ErrorKind::AttemptTimeout, perhaps)
+    );
+    assert_eq!(timed_out(true, None), failed(ErrorKind::Connect, unsent));
+    assert_eq!(timed_out(true, late), failed(ErrorKind::Deadline, unsent));
+    let context = Context {
+        out_of_time: late,
+        ..call.context()
+    };
+    assert_eq!(
+        fail(io::ErrorKind::BrokenPipe, &context),
+        failed(ErrorKind::Transport, perhaps)
+    );
+}
+
+#[test]
+fn an_error_of_either_body_proves_nothing() {
+    let call = payment();
+    let mut context = call.context();
+    let of_response = |kind| attempt(Observed::BodyError(&io::Error::from(kind)), &call.context());
+    let perhaps = Verdict::retry();
+    assert_eq!(
+        of_response(io::ErrorKind::ConnectionRefused),
+        failed(ErrorKind::Transport, perhaps)
+    );
+    assert_eq!(
+        of_response(io::ErrorKind::TimedOut),
+        failed(ErrorKind::AttemptTimeout, perhaps)
+    );
+    context.request_body_failed = true;
+    assert_eq!(
+        fail(io::ErrorKind::ConnectionRefused, &context),
+        failed(ErrorKind::RequestBody, Verdict::stop())
+    );
+}
+
+#[test]
+fn grpc_cancelled_is_a_timeout_only_at_the_deadline() {
+    let grpc = call("POST", "/shop.Stock/Get", "content-type:application/grpc");
+    let mut context = grpc.context();
+    let outcome = |status, context: &Context<'_>| respond(status, "grpc-status: 1", "", context).0;
+    assert_eq!(outcome(200, &context), Outcome::Grpc(1));
+    assert_eq!(
+        outcome(502, &context),
+        Outcome::Status(StatusCode::BAD_GATEWAY)
+    );
+    assert_eq!(
+        outcome(200, &payment().context()),
+        Outcome::Status(StatusCode::OK)
+    );
+    context.out_of_time = Some(ErrorKind::Deadline);
+    assert_eq!(outcome(200, &context), Outcome::Error(ErrorKind::Deadline));
+}
+
+#[test]
+fn only_the_llm_preset_reads_events_and_knows_routes() {
+    let (events, overloaded) = (
+        "content-type: text/event-stream",
+        "data: {\"error\":{\"type\":\"overloaded_error\"}}\n\n",
+    );
+    let (generation, upload) = (llm("/v1/messages"), llm("/v1/files"));
+    let plain = call("POST", "/v1/messages", "");
+    let event = Outcome::ErrorEvent(StatusCode::from_u16(529).unwrap());
+    assert_eq!(
+        respond(200, events, overloaded, &generation.context()),
+        (event, Verdict::retry())
+    );
+    assert_eq!(
+        respond(200, events, overloaded, &plain.context()).1.class,
+        Class::Success
+    );
+    assert_eq!(
+        respond(400, events, overloaded, &upload.context()).1.class,
+        Class::Permanent
+    );
+
+    let garbled = io::Error::other("garbled");
+    for (call, expected) in [
+        (generation, Class::Transient),
+        (upload, Class::Permanent),
+        (plain, Class::Permanent),
+    ] {
+        let context = call.context();
+        assert_eq!(respond(409, "", "", &context).1.class, expected);
+        assert_eq!(
+            attempt(Observed::BodyError(&garbled), &context).1.class,
+            expected
+        );
+        assert_eq!(
+            attempt(Observed::Error(&garbled), &context).1.class,
+            Class::Permanent
+        );
+    }
+}
+
+#[test]
+fn the_users_rule_changes_only_what_it_says() {
+    let call = payment();
+    let ruled = |status, lines, users: Verdict, perhaps_redirected| {
+        let rule: &RetryIf = &move |_| users;
+        let context = Context {
+            retry_if: Some(rule),
+            perhaps_redirected,
+            ..call.context()
+        };
+        respond(status, lines, "", &context).1
+    };
+    let (retry, stop, throttled) = (Verdict::retry(), Verdict::stop(), Verdict::throttled());
+    let unsent = retry.not_processed();
+    assert_eq!(
+        ruled(429, "", true.into(), false),
+        throttled.not_processed()
+    );
+    assert_eq!(ruled(429, "", false.into(), false), stop.not_processed());
+    assert_eq!(ruled(503, "", throttled, false), throttled);
+    assert_eq!(ruled(200, "", retry, false), retry);
+    assert_eq!(ruled(200, "", stop, false).class, Class::Success);
+    assert_eq!(ruled(503, "", unsent, false), unsent);
+    assert_eq!(ruled(503, "", unsent, true), retry);
+    assert!(ruled(503, "idempotent-replayed: true", unsent, false).processed);
+    assert_eq!(
+        ruled(503, "retry-after: 2", retry.after(SECOND), false).hint,
+        Some(2 * SECOND)
+    );
+    assert_eq!(
+        ruled(503, "", retry.after(SECOND), false).hint,
+        Some(SECOND)
+    );
+}
+
+#[test]
+fn the_users_rule_sees_the_answer_and_the_call() {
+    let call = payment();
+    let rule: &RetryIf = &|seen| {
+        assert_eq!(
+            (seen.method().as_str(), seen.uri().path(), seen.attempt()),
+            ("POST", "/pay", 3)
+        );
+        assert_eq!(seen.worth_retrying(), seen.error().is_some());
+        assert!(
+            !format!("{seen:?}").contains("gone") && format!("{seen:?}").contains("attempt: 3")
+        );
+        let answer = seen.status().zip(seen.headers());
+        let is_gone = answer.is_some_and(|(status, headers)| status == 404 && headers.len() == 1);
+        assert_eq!(is_gone && seen.body() == b"gone", seen.error().is_none());
+        seen.verdict().after(SECOND)
+    };
+    let context = Context {
+        retry_if: Some(rule),
+        attempt: 3,
+        ..call.context()
+    };
+    assert_eq!(respond(404, "a: b", "gone", &context).1.hint, Some(SECOND));
+    assert_eq!(attempt(Observed::TimedOut, &context).1.hint, Some(SECOND));
+
+    let wants = |status, lines, context| wants_body(status, &headers(lines), context);
+    let without_rule = call.context();
+    assert!(wants(StatusCode::NOT_FOUND, "", &context));
+    assert!(!wants(
+        StatusCode::NOT_FOUND,
+        "content-type: text/event-stream",
+        &context
+    ));
+    assert!(!wants(StatusCode::NOT_FOUND, "", &without_rule));
+    assert!(wants(StatusCode::BAD_GATEWAY, "", &without_rule));
+}
