@@ -1,12 +1,13 @@
-//! Lists the README and each page of `docs/` for `src/lib.rs`, so that no page goes untested.
+//! Lists the README and each of the client's guides for `src/lib.rs`, so that no page goes untested.
 
 use std::{env, fs, io, path::PathBuf};
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed=docs");
+    const GUIDES: &str = "crates/tower-http-retry/docs";
+    println!("cargo::rerun-if-changed={GUIDES}");
     let root = env::current_dir()?;
     let mut pages = vec![root.join("README.md")];
-    for entry in fs::read_dir(root.join("docs"))? {
+    for entry in fs::read_dir(root.join(GUIDES))? {
         pages.push(entry?.path());
     }
     pages.retain(|page| page.extension().is_some_and(|extension| extension == "md"));

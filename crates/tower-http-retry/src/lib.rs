@@ -1,3 +1,4 @@
+#![doc = "[guides]: crate::guide\n"]
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -23,6 +24,10 @@ mod call;
 mod layer;
 
 mod adapters;
+
+// The examples in the guides need every client, so the workspace's root package runs them.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 
 #[cfg(feature = "reqwest")]
 pub use adapters::ReqwestService;
