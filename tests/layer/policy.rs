@@ -97,7 +97,7 @@ async fn on_request_runs_once_and_before_all_else() {
                 .insert("idempotency-key", "mine".parse().unwrap());
             head.extensions.insert(Repeatable::Yes);
         })
-        .on_request(|head| drop(head.extensions.insert(Policy::new().max_attempts(2))))
+        .on_request(|head| _ = head.extensions.insert(Policy::new().max_attempts(2)))
         .build();
     let mock = Mock::new([reset()]);
     let answer = mock.send(&layer, post()).await;

@@ -38,7 +38,7 @@ macro_rules! call_event {
     }};
 }
 
-pub(crate) fn request_id(head: &Snapshot) -> String {
+pub(crate) fn request_id(head: &Snapshot) -> Box<str> {
     let id = match head.extension::<RequestId>().map(RequestId::header_value) {
         Some(id) => (!id.is_sensitive()).then(|| id.as_bytes()),
         None => head
@@ -46,6 +46,7 @@ pub(crate) fn request_id(head: &Snapshot) -> String {
             .filter(|_| !head.is_sensitive(&X_REQUEST_ID)),
     };
     id.map_or_else(random_id, |id| String::from_utf8_lossy(id).into_owned())
+        .into()
 }
 
 pub(super) fn random_id() -> String {

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Room for the headers of most requests, so that they need no allocation of their own. With more, a
 /// call would pass 1 KiB, above which allocators are much slower.
-const INLINE: usize = 384;
+const INLINE: usize = 416;
 /// Before each header: its name's length in 16 bits, whether it is sensitive in 1, and its value's
 /// length in the rest.
 const PREFIX: usize = size_of::<u64>();
@@ -14,7 +14,7 @@ const PREFIX: usize = size_of::<u64>();
 pub(super) struct Fields {
     inline: [u8; INLINE],
     /// The first header that did not fit, and all after it.
-    overflow: Vec<u8>,
+    overflow: Box<[u8]>,
 }
 
 pub(super) struct Field<'a> {
@@ -28,7 +28,7 @@ impl Fields {
     pub(super) fn new() -> Self {
         Self {
             inline: [0; INLINE],
-            overflow: Vec::new(),
+            overflow: Box::default(),
         }
     }
 
@@ -46,11 +46,13 @@ impl Fields {
 
     #[cold]
     fn overflow<'a>(&mut self, fields: impl Iterator<Item = Field<'a>>) {
+        let mut bytes = Vec::new();
         for field in fields {
-            let start = self.overflow.len();
-            self.overflow.resize(start + field.len(), 0);
-            field.write(&mut self.overflow[start..]);
+            let start = bytes.len();
+            bytes.resize(start + field.len(), 0);
+            field.write(&mut bytes[start..]);
         }
+        self.overflow = bytes.into();
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Field<'_>> {

@@ -31,7 +31,7 @@ pub(crate) fn layer(case: Case) -> RetryLayer {
     let mut builder = preset().deadline(Duration::from_secs(30));
     if case.policy {
         builder =
-            builder.on_request(|head| drop(head.extensions.insert(Policy::new().max_attempts(2))));
+            builder.on_request(|head| _ = head.extensions.insert(Policy::new().max_attempts(2)));
     }
     if case.retries > 0 {
         builder = builder

@@ -11,7 +11,7 @@ use crate::{
         wants_body,
     },
     policy::Settings,
-    request::Snapshot,
+    request::{Snapshot, grpc},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -22,14 +22,13 @@ struct Call {
 }
 
 fn call(method: &str, path: &str, lines: &str) -> Call {
-    let mut request = Request::builder()
-        .method(method)
-        .uri(path)
-        .body(())
-        .unwrap();
-    *request.headers_mut() = headers(lines);
+    let request = Request::builder().method(method).uri(path).body(());
+    let (mut parts, ()) = request.unwrap().into_parts();
+    parts.headers = headers(lines);
+    let mut head = Snapshot::without_headers(&parts, grpc::is_grpc(&parts), 0);
+    head.keep_headers(&parts.headers);
     Call {
-        head: Snapshot::of(&request),
+        head,
         settings: Settings::default(),
     }
 }
