@@ -1,11 +1,13 @@
 //! Reads a body up to a limit, and gives back what was read followed by what was not.
 
 use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
@@ -53,25 +55,37 @@ impl Content {
 pub(crate) enum Cut<E> {
     TooLarge,
     TooSlow,
+    /// `reserve` refused.
+    NoRoom,
     Failed(E),
 }
 
 /// Reads `body` to its end, or until it is cut. Nothing that was read is lost.
+///
+/// `reserve` is asked whether the reader may hold so many bytes in all.
 pub(crate) async fn read<B>(
     mut body: Pin<&mut B>,
     limit: usize,
     time: Duration,
+    mut reserve: impl FnMut(usize) -> bool,
 ) -> (Content, Option<Cut<B::Error>>)
 where
     B: http_body::Body<Data = Bytes>,
 {
     let mut content = Content::default();
+    // A lone chunk stays in `content.data`, and is never copied. Several are joined here.
+    let mut joined = Vec::new();
     let mut empty_frames = 0;
     let frames = async {
-        if body.size_hint().lower() > limit as u64 {
+        let size = body.size_hint();
+        if size.lower() > limit as u64 {
             return Some(Cut::TooLarge);
         }
+        let expected = size.upper().unwrap_or(u64::MAX).min(limit as u64) as usize;
         while !body.is_end_stream() {
+            if !reserve(content.data.len()) {
+                return Some(Cut::NoRoom);
+            }
             let chunk = match body.frame().await?.map(Frame::into_data) {
                 Ok(Ok(chunk)) => chunk,
                 Ok(Err(frame)) => {
@@ -81,29 +95,36 @@ where
                 Err(error) => return Some(Cut::Failed(error)),
             };
             empty_frames += usize::from(chunk.is_empty());
-            if chunk.len() > limit - content.data.len() || empty_frames > MAX_EMPTY_FRAMES {
+            let held = content.data.len() + joined.len();
+            if chunk.len() > limit - held || empty_frames > MAX_EMPTY_FRAMES {
                 content.excess = chunk;
                 return Some(Cut::TooLarge);
             }
-            append(&mut content.data, chunk);
+            if held == 0 {
+                content.data = chunk;
+            } else {
+                let needed = held + chunk.len();
+                if needed > joined.capacity() {
+                    let capacity = needed.saturating_mul(2).min(expected).max(needed);
+                    if !reserve(capacity) {
+                        content.excess = chunk;
+                        return Some(Cut::NoRoom);
+                    }
+                    joined.reserve_exact(capacity - joined.len());
+                    joined.extend_from_slice(&mem::take(&mut content.data));
+                }
+                joined.extend_from_slice(&chunk);
+            }
             // A body that is always ready must not keep the thread from other tasks.
             tokio::task::coop::consume_budget().await;
         }
         None
     };
     let cut = within(time, pin!(frames)).await;
-    (content, cut.unwrap_or(Some(Cut::TooSlow)))
-}
-
-/// A lone chunk is never copied. From the second on `data` is ours alone, and grows in place.
-fn append(data: &mut Bytes, chunk: Bytes) {
-    if data.is_empty() {
-        *data = chunk;
-    } else {
-        let mut joined = BytesMut::from(mem::take(data));
-        joined.extend_from_slice(&chunk);
-        *data = joined.freeze();
+    if !joined.is_empty() {
+        content.data = joined.into();
     }
+    (content, cut.unwrap_or(Some(Cut::TooSlow)))
 }
 
 pin_project! {
@@ -126,7 +147,7 @@ pin_project! {
         Untouched { #[pin] body: B },
         // Boxed because it was pinned to be read, and has moved since.
         Started { body: Pin<Box<B>> },
-        Ended { error: Option<E> },
+        Ended { error: Option<E>, polled: Option<Arc<AtomicBool>> },
     }
 }
 
@@ -139,15 +160,26 @@ impl<B: http_body::Body> Body<B> {
     }
 
     pub(crate) fn complete(content: Content) -> Self {
-        let rest = Rest::Ended { error: None };
+        let (error, polled) = (None, None);
+        let rest = Rest::Ended { error, polled };
+        Self { content, rest }
+    }
+
+    /// A complete body that sets `polled` when it is read.
+    pub(crate) fn watched(content: Content, polled: Arc<AtomicBool>) -> Self {
+        let (error, polled) = (None, Some(polled));
+        let rest = Rest::Ended { error, polled };
         Self { content, rest }
     }
 
     /// Joins what [`read`] returned to the body that it was read from.
     pub(crate) fn resume(content: Content, cut: Cut<B::Error>, body: Pin<Box<B>>) -> Self {
         let rest = match cut {
-            Cut::TooLarge | Cut::TooSlow => Rest::Started { body },
-            Cut::Failed(error) => Rest::Ended { error: Some(error) },
+            Cut::TooLarge | Cut::TooSlow | Cut::NoRoom => Rest::Started { body },
+            Cut::Failed(error) => Rest::Ended {
+                error: Some(error),
+                polled: None,
+            },
         };
         Self { content, rest }
     }
@@ -161,6 +193,13 @@ impl<B: http_body::Body<Data = Bytes>> http_body::Body for Body<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        if let Rest::Ended {
+            polled: Some(polled),
+            ..
+        } = &self.rest
+        {
+            polled.store(true, Ordering::Relaxed);
+        }
         let this = self.project();
         if let Some(frame) = this.content.next_frame() {
             return Poll::Ready(Some(Ok(frame)));
@@ -168,7 +207,7 @@ impl<B: http_body::Body<Data = Bytes>> http_body::Body for Body<B> {
         match this.rest.project() {
             RestProj::Untouched { body } => body.poll_frame(cx),
             RestProj::Started { body } => body.as_mut().poll_frame(cx),
-            RestProj::Ended { error } => Poll::Ready(error.take().map(Err)),
+            RestProj::Ended { error, .. } => Poll::Ready(error.take().map(Err)),
         }
     }
 
@@ -176,7 +215,7 @@ impl<B: http_body::Body<Data = Bytes>> http_body::Body for Body<B> {
         let rest_ended = match &self.rest {
             Rest::Untouched { body } => body.is_end_stream(),
             Rest::Started { body } => body.is_end_stream(),
-            Rest::Ended { error } => error.is_none(),
+            Rest::Ended { error, .. } => error.is_none(),
         };
         rest_ended && self.content.len() == 0 && self.content.trailers.is_none()
     }
@@ -185,7 +224,7 @@ impl<B: http_body::Body<Data = Bytes>> http_body::Body for Body<B> {
         let rest = match &self.rest {
             Rest::Untouched { body } => body.size_hint(),
             Rest::Started { body } => body.size_hint(),
-            Rest::Ended { error: None } if self.content.trailers.is_none() => {
+            Rest::Ended { error: None, .. } if self.content.trailers.is_none() => {
                 SizeHint::with_exact(0)
             }
             // Given an exact size, HTTP/1 stops after the data: trailers would be dropped, and a

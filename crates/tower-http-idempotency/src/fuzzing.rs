@@ -1,8 +1,11 @@
 //! Entry points for fuzzers, built with `--cfg fuzzing`. Each panics if a property fails.
 
 use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
 
-use crate::outcome::{self, Outcome};
+use crate::record::{Format, Outcome, metadata};
+use crate::store::Fingerprint;
 
 /// Parses a key header's value. An accepted key is the same key once quoted.
 pub fn key(value: &[u8]) {
@@ -10,52 +13,118 @@ pub fn key(value: &[u8]) {
         return;
     };
     assert!((1..=255).contains(&key.len()));
-    let text = str::from_utf8(&key).expect("a key is ASCII");
+    let text = std::str::from_utf8(&key).expect("a key is ASCII");
     let quoted = format!("\"{}\"", text.replace('\\', r"\\").replace('"', r#"\""#));
     assert_eq!(crate::key::parse(quoted.as_bytes()), Ok(key));
 }
 
-/// Decodes a stored outcome. An accepted one keeps its status and body when stored again.
+/// The form in which a body is compared, after the number of its kind.
+pub fn canonical(content_type: &HeaderValue, body: &[u8]) -> (u8, Vec<u8>) {
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, content_type.clone())]);
+    let (kind, content) = crate::compare::canonical(&headers, body);
+    (kind as u8, content.into_owned())
+}
+
+/// Decodes stored bytes in both versions. An accepted outcome keeps its status and body when it is
+/// sealed and opened again.
 pub fn stored_record(bytes: &[u8]) {
-    let Some(Outcome::Response(first)) = outcome::decode(Bytes::copy_from_slice(bytes)) else {
-        return;
+    metadata::decode(bytes);
+    for write_version_1 in [true, false] {
+        let (format, fingerprint) = format(write_version_1);
+        let codec = format
+            .codec(&fingerprint, &[0; 32], Some(&[0; 32]))
+            .expect("a known format");
+        let Some(Outcome::Response(first)) = codec.decode(Bytes::copy_from_slice(bytes)) else {
+            continue;
+        };
+        let encoded = codec.encode(first.status(), first.headers(), first.body(), true);
+        let Some(Outcome::Response(second)) = codec.decode(encoded) else {
+            panic!("an encoded response does not decode");
+        };
+        assert_eq!(first.status(), second.status());
+        assert_eq!(first.body().data, second.body().data);
+    }
+}
+
+fn format(write_version_1: bool) -> (Format, Fingerprint) {
+    let format = Format {
+        write_version_1,
+        ..Format::default()
     };
-    let encoded = outcome::encode(first.status(), first.headers(), first.body());
-    let Some(Outcome::Response(second)) = outcome::decode(encoded) else {
-        panic!("an encoded response does not decode");
+    let (head, ()) = http::Request::new(()).into_parts();
+    let request = crate::record::KeyedRequest {
+        id: &[0; 32],
+        key: &[0; 32],
+        head: &head,
+        body: &[],
     };
-    assert_eq!(first.status(), second.status());
-    assert_eq!(first.body().data, second.body().data);
+    let fingerprint = format.fingerprint(request);
+    (format, fingerprint)
 }
 
 #[cfg(test)]
 mod tests {
-    use http::{HeaderMap, StatusCode};
+    use http::StatusCode;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::body::Content;
+    use crate::record::Codec;
 
-    fn sample() -> Bytes {
+    fn with_codec<T>(id: u8, key: u8, use_codec: impl FnOnce(Codec<'_>) -> T) -> T {
+        let (format, fingerprint) = format(false);
+        use_codec(
+            format
+                .codec(&fingerprint, &[id; 32], Some(&[key; 32]))
+                .unwrap(),
+        )
+    }
+
+    fn sample(seal: bool) -> Bytes {
         let fields = HeaderMap::from_iter([(http::header::AGE, 7.into())]);
         let content = Content::new("body".into(), Some(Box::new(fields.clone())));
-        outcome::encode(StatusCode::CREATED, &fields, &content)
+        with_codec(0, 0, |codec| {
+            codec.encode(StatusCode::CREATED, &fields, &content, seal)
+        })
+    }
+
+    fn decodes(bytes: impl Into<Bytes>) -> bool {
+        with_codec(0, 0, |codec| codec.decode(bytes.into()).is_some())
     }
 
     #[test]
     fn a_record_of_the_wrong_length_is_corrupt() {
-        for whole in [sample(), outcome::encode_status(StatusCode::OK)] {
-            assert!((0..whole.len()).all(|end| outcome::decode(whole.slice(..end)).is_none()));
-            assert!(outcome::decode([&whole[..], &[0]].concat().into()).is_none());
-            assert!(outcome::decode(whole).is_some());
+        let status_only = with_codec(0, 0, |codec| codec.encode_status(StatusCode::OK));
+        for whole in [sample(false), sample(true), status_only] {
+            assert!((0..whole.len()).all(|end| !decodes(whole.slice(..end))));
+            assert!(!decodes([&whole[..], &[0]].concat()));
+            assert!(decodes(whole));
+        }
+    }
+
+    #[test]
+    fn a_sealed_response_opens_only_unchanged_in_its_own_record_and_with_its_key() {
+        let sealed = sample(true);
+        assert_ne!(sealed, sample(true));
+        for at in 0..sealed.len() {
+            let mut changed = sealed.to_vec();
+            changed[at] ^= 1;
+            assert!(!decodes(changed));
+        }
+        for (id, key) in [(1, 0), (0, 1)] {
+            assert!(with_codec(id, key, |codec| codec
+                .decode(sealed.clone())
+                .is_none()));
         }
     }
 
     #[test]
     fn a_record_takes_no_more_memory_than_it_counts_for() {
-        let encoded = sample().try_into_mut().unwrap();
-        assert_eq!(encoded.capacity(), encoded.len());
+        for seal in [false, true] {
+            let encoded = sample(seal).try_into_mut().unwrap();
+            assert_eq!(encoded.capacity(), encoded.len());
+        }
     }
 
     proptest! {
@@ -71,8 +140,8 @@ mod tests {
         }
 
         #[test]
-        fn any_damaged_record_is_handled(at in 0..sample().len(), byte: u8) {
-            let mut bytes = sample().to_vec();
+        fn any_damaged_record_is_handled(at in 0..sample(false).len(), byte: u8) {
+            let mut bytes = sample(false).to_vec();
             bytes[at] = byte;
             stored_record(&bytes);
         }

@@ -4,38 +4,25 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderName;
+use bytes::Bytes;
 use http::request::Parts;
-use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
+use http::{HeaderName, HeaderValue, Method, response};
 use tower::Layer;
 
-use crate::problem::Problem;
+use crate::problem::{ErrorBody, Problem, ProblemDetails};
+use crate::record::{Secret, digest, outcome};
 use crate::service::Idempotency;
 use crate::settings::{Settings, checked};
+use crate::shared::{Identify, Shared};
 use crate::store::{Digest, Store};
-use crate::{digest, outcome};
 
-/// Past this many, a failed claim is left to lapse, so that an outage cannot pile up tasks.
-const MAX_PENDING_RELEASES: usize = 4096;
-
-type Identify = dyn Fn(&Parts) -> Option<Digest> + Send + Sync;
-
-/// Runs a handler once for each idempotency key. The [crate docs](crate) state the contract.
+/// Runs a handler once for each idempotency key. The [guide](crate::guide) states the contract.
 ///
 /// Clones share the store and the running handlers. Durations past ten years count as ten years,
 /// and a setter panics on one under a millisecond.
 pub struct IdempotencyLayer<St> {
     pub(crate) shared: Arc<Shared<St>>,
     pub(crate) settings: Arc<Settings>,
-}
-
-/// Made in the layer's constructor, because axum calls `Layer::layer` for each connection.
-pub(crate) struct Shared<St> {
-    pub(crate) store: St,
-    identify: Option<Box<Identify>>,
-    pub(crate) tasks: TaskTracker,
-    pub(crate) releases: Arc<Semaphore>,
 }
 
 impl<St: Store> IdempotencyLayer<St> {
@@ -74,17 +61,12 @@ impl<St: Store> IdempotencyLayer<St> {
 
     fn new(store: St, identify: Option<Box<Identify>>) -> Self {
         Self {
-            shared: Arc::new(Shared {
-                store,
-                identify,
-                tasks: TaskTracker::new(),
-                releases: Arc::new(Semaphore::new(MAX_PENDING_RELEASES)),
-            }),
+            shared: Arc::new(Shared::new(store, identify)),
             settings: Arc::default(),
         }
     }
 
-    /// Answers 400 to a POST or PATCH that has no key. Off by default, so that adding the layer
+    /// Answers 400 to a covered request that has no key. Off by default, so that adding the layer
     /// breaks no client.
     #[must_use]
     pub fn require_key(self, required: bool) -> Self {
@@ -95,6 +77,115 @@ impl<St: Store> IdempotencyLayer<St> {
     #[must_use]
     pub fn header_name(self, name: HeaderName) -> Self {
         self.with(|settings| settings.header_name = name)
+    }
+
+    /// The methods that are deduplicated. The default is all that are not idempotent, such as POST
+    /// and PATCH. Others pass through, even with a key.
+    #[must_use]
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.with(|settings| settings.methods = Some(methods.into_iter().collect()))
+    }
+
+    /// The header whose value is stored in clear, so that an operator can find a request in your
+    /// logs. The default is `X-Request-Id`. A value past 128 bytes, or one that holds the key, is
+    /// left out.
+    #[must_use]
+    pub fn request_id_header(self, name: HeaderName) -> Self {
+        self.with(|settings| settings.request_id_header = name)
+    }
+
+    /// Compares requests by what `fingerprint` makes of their head and body, in place of their
+    /// query and content. The method and the full path are always compared.
+    ///
+    /// It must return different bytes for requests that differ in meaning. After a change to it,
+    /// repeats of earlier requests get 422.
+    ///
+    /// ```
+    /// # use tower_http_idempotency::{IdempotencyLayer, MemoryStore};
+    /// // The query holds only a signature, which is new for each attempt.
+    /// let layer = IdempotencyLayer::single_tenant(MemoryStore::default())
+    ///     .fingerprint(|_head, body| body.to_vec());
+    /// ```
+    #[must_use]
+    pub fn fingerprint(
+        self,
+        fingerprint: impl Fn(&Parts, &[u8]) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.format.custom_fingerprint = Some(Arc::new(fingerprint)))
+    }
+
+    /// Treats the responses that `predicate` accepts as marked [`NoEffect`](crate::NoEffect), such
+    /// as those of your own fallback. A wrong `true` lets a request take effect twice.
+    #[must_use]
+    pub fn no_effect_if(
+        self,
+        predicate: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.no_effect_if = Some(Arc::new(predicate)))
+    }
+
+    /// The body of the layer's own answers. The default is RFC 9457's `application/problem+json`.
+    /// Their status and other headers stay as they are.
+    ///
+    /// ```
+    /// # use tower_http_idempotency::{IdempotencyLayer, MemoryStore};
+    /// let json = http::HeaderValue::from_static("application/json");
+    /// let layer = IdempotencyLayer::single_tenant(MemoryStore::default()).error_body(json, |problem| {
+    ///     let error = serde_json::json!({ "code": problem.name, "message": problem.detail });
+    ///     serde_json::json!({ "error": error }).to_string()
+    /// });
+    /// ```
+    #[must_use]
+    pub fn error_body<B: Into<Bytes>>(
+        self,
+        content_type: HeaderValue,
+        render: impl Fn(&ProblemDetails) -> B + Send + Sync + 'static,
+    ) -> Self {
+        let render = Arc::new(move |problem: &ProblemDetails| render(problem).into());
+        self.with(|settings| {
+            settings.error_body = ErrorBody {
+                content_type,
+                render,
+            }
+        })
+    }
+
+    /// A secret that new records are sealed with, besides their key. There is none by default, and
+    /// then whoever has the store and can guess a key can [read its record](crate::guide::records).
+    ///
+    /// Use 32 random bytes, the same in every process. Records made without a secret stay readable.
+    ///
+    /// # Panics
+    ///
+    /// If it has fewer than 16 bytes.
+    #[must_use]
+    #[track_caller]
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        let secret = Secret::new(secret.as_ref());
+        self.with(|settings| settings.format.secret = secret)
+    }
+
+    /// Adds a secret under which records are read, and not written: an earlier one, or the next.
+    /// A record under an unknown secret gives `record-unreadable`.
+    ///
+    /// # Panics
+    ///
+    /// If it has fewer than 16 bytes.
+    #[must_use]
+    #[track_caller]
+    pub fn accept_secret(self, secret: impl AsRef<[u8]>) -> Self {
+        let secret = Secret::new(secret.as_ref());
+        self.with(|settings| settings.format.other_secrets.push(secret))
+    }
+
+    /// Writes records that release 0.1 can read, for as long as it runs beside this one. Off by
+    /// default. Both versions are always read.
+    ///
+    /// Version 1 is not sealed, has no route, time or request ID, and compares only the bytes of a
+    /// body and the path inside a `nest`.
+    #[must_use]
+    pub fn write_version_1(self, write: bool) -> Self {
+        self.with(|settings| settings.format.write_version_1 = write)
     }
 
     /// Lets one repeat run the handler again when an earlier run left no outcome.
@@ -149,6 +240,14 @@ impl<St: Store> IdempotencyLayer<St> {
         self.with(|settings| settings.max_response_bytes = bytes.min(outcome::MAX_BODY))
     }
 
+    /// The bytes of all request bodies that are being read; past that, one gets 503. The default is
+    /// 64 MiB, and the least is `max_request_bytes`. The first 16 KiB of a body do not count, so
+    /// that stalled uploads cannot stop small requests.
+    #[must_use]
+    pub fn max_buffered_bytes(self, bytes: usize) -> Self {
+        self.with(|settings| settings.max_buffered_bytes = bytes)
+    }
+
     /// How long the layer reads a body. The default is 30 seconds, or 1 MiB at 280 kbit/s. A
     /// slower request gets 408; a slower response is sent on, and not stored.
     #[must_use]
@@ -165,6 +264,16 @@ impl<St: Store> IdempotencyLayer<St> {
     pub fn store_timeout(self, timeout: Duration) -> Self {
         let timeout = checked("store_timeout", timeout);
         self.with(|settings| settings.store_timeout = timeout)
+    }
+
+    /// How long a handler may take in transactional mode, where it holds a connection and its locks.
+    /// Then it is dropped and its transaction is rolled back. The default is 30 seconds, after which
+    /// many gateways have given up.
+    #[must_use]
+    #[track_caller]
+    pub fn transaction_timeout(self, timeout: Duration) -> Self {
+        let timeout = checked("transaction_timeout", timeout);
+        self.with(|settings| settings.transaction_timeout = timeout)
     }
 
     /// Waits until every running handler has finished and its outcome is stored. From the first

@@ -22,72 +22,75 @@
 //! # }
 //! ```
 //!
-//! # The contract
+//! The [`guide`] has the contract, the [stores](guide::stores), the tools for
+//! [operators](guide::operations) and the [record format](guide::records).
 //!
-//! | Situation | Answer |
-//! |---|---|
-//! | First use of a key in its scope | The handler runs, even if the client disconnects, and its response is stored. |
-//! | Same key, method, path, query and body | The stored response, with `Idempotent-Replayed: true` and without `Set-Cookie` |
-//! | Same key, another request | 422 |
-//! | Same key, first still running | 409 with `Retry-After` |
-//! | Key malformed, or missing where [required](IdempotencyLayer::require_key) | 400 |
-//! | No key, or an idempotent method | Passed through |
-//! | The handler answers 4xx or 5xx | Stored too, with `x-should-retry: false`, unless marked [`NoEffect`] |
-//! | The handler panics, or its process dies | 500 "outcome unknown", and no second run unless you [opt in](IdempotencyLayer::rerun_unknown) |
-//! | Store down or full before the handler | 503 with `Retry-After`; the handler does not run |
-//! | Store down after the handler | The real response; storing it is retried |
-//! | Request body past 1 MiB | 413 |
-//! | Response body past 1 MiB, or no room for it | Sent whole; a repeat gets a 500 that says it ran |
-//!
-//! The layer's own answers are `application/problem+json`. Keys last 24 hours.
-//!
-//! # Stores
-//!
-//! | Store | Feature | Use |
+//! | Feature | Adds | Oldest Rust |
 //! |---|---|---|
-//! | [`MemoryStore`] | | One process; forgets on restart |
-//! | `RedisStore` | `redis` | Redis or Valkey, single or clustered; at most once |
-//! | `PostgresStore` | `postgres` | At most once |
-//! | `TransactionalStore` | `postgres` | Exactly once, for what the handler writes in the key's transaction |
-//!
-//! For another database, see [`store`].
-//!
-//! # Layer order
-//!
-//! Authentication, rate limits and compression go outside this layer: whatever is answered inside
-//! it is stored and replayed. A concurrency limit goes inside, since a handler outlives a request
-//! whose client has left.
+//! | none | [`MemoryStore`] | 1.85 |
+//! | `metrics` | Counters, through the `metrics` crate | 1.85 |
+//! | `redis` | `RedisStore` | 1.88 |
+//! | `postgres` | `PostgresStore`, `TransactionalStore` | 1.94 |
 
-// A keyed request flows one way: `service` admits it and reads its `body`, `run` drives the
-// `store` and the handler, and every choice on the way is a pure function in `rules`.
+// A keyed request flows one way. `service` admits it and reads its `body`. `run` calls the handler,
+// and `claimant` calls the `store`. Every choice on the way is a pure function in `rules`.
+// `compare` and `record` make the bytes that are stored.
 mod body;
-mod digest;
+mod buffer;
+mod claimant;
+mod compare;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod key;
 mod layer;
-mod outcome;
+mod operator;
 mod problem;
+mod record;
 mod rules;
 mod run;
 mod service;
 mod settings;
+mod shared;
 pub mod store;
+mod telemetry;
 mod time;
 
 pub use body::Body;
 pub use layer::IdempotencyLayer;
-pub use rules::NoEffect;
+pub use operator::{KeyInfo, KeyState};
+pub use problem::ProblemDetails;
+pub use rules::{Commit, NoEffect};
 pub use service::{Idempotency, ResponseFuture};
+pub use store::RecordId;
+pub use store::boxed::BoxStore;
 pub use store::memory::MemoryStore;
 #[cfg(feature = "postgres")]
 pub use store::postgres::{
     PostgresStore,
-    transactional::{Transaction, TransactionalStore},
+    transaction::Transaction,
+    transactional::{IsolationLevel, TransactionalStore},
 };
 #[cfg(feature = "redis")]
-pub use store::redis::RedisStore;
+pub use store::redis::{RedisStore, connection::RedisConnection};
+
+// The first definition of a link wins, so these replace the file names that the page has.
+/// [stores]: crate::guide::stores
+/// [operators]: crate::guide::operations
+/// [record format]: crate::guide::records
+/// [measurements]: crate::guide::measurements
+///
+#[doc = include_str!("../docs/guide.md")]
+pub mod guide {
+    #[doc = include_str!("../docs/stores.md")]
+    pub mod stores {}
+    #[doc = include_str!("../docs/operations.md")]
+    pub mod operations {}
+    #[doc = include_str!("../docs/records.md")]
+    pub mod records {}
+    #[doc = include_str!("../docs/measurements.md")]
+    pub mod measurements {}
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,14 +1,72 @@
-//! The layer's own answers, as RFC 9457 problem details.
+//! The layer's own answers.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 
 use crate::body::{Body, Content};
+use crate::telemetry;
 
 /// Names the problem. Only the layer's own answers have it.
-pub(crate) const PROBLEM: HeaderName = HeaderName::from_static("idempotency-problem");
+const PROBLEM: HeaderName = HeaderName::from_static("idempotency-problem");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
+/// One of the layer's own answers, for [`error_body`](crate::IdempotencyLayer::error_body).
+///
+/// Its texts are fixed ASCII, hold nothing of the request, and need no escaping in JSON.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ProblemDetails {
+    /// The status of the answer.
+    pub status: StatusCode,
+    /// The value of the `Idempotency-Problem` header, such as `key-reused`.
+    pub name: &'static str,
+    /// A few words.
+    pub title: &'static str,
+    /// What happened, and what the client can do.
+    pub detail: &'static str,
+    /// For `response-not-stored`, the status that the handler answered with.
+    pub original_status: Option<StatusCode>,
+}
+
+/// How a problem is written.
+#[derive(Clone)]
+pub(crate) struct ErrorBody {
+    pub(crate) content_type: HeaderValue,
+    pub(crate) render: Arc<dyn Fn(&ProblemDetails) -> Bytes + Send + Sync>,
+}
+
+impl Default for ErrorBody {
+    fn default() -> Self {
+        Self {
+            content_type: HeaderValue::from_static("application/problem+json"),
+            render: Arc::new(rfc_9457),
+        }
+    }
+}
+
+fn rfc_9457(problem: &ProblemDetails) -> Bytes {
+    let ProblemDetails {
+        name,
+        title,
+        detail,
+        ..
+    } = problem;
+    let status = problem.status.as_u16();
+    let extra = match problem.original_status {
+        Some(first) => format!(r#","original_status":{}"#, first.as_u16()),
+        None => String::new(),
+    };
+    let json = format!(
+        r#"{{"type":"urn:tower-http-idempotency:{name}","title":"{title}","status":{status},"detail":"{detail}"{extra}}}"#
+    );
+    json.into()
+}
+
+/// A client reads a 503 from here as "not processed", so no handler may have started before one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Problem {
     KeyMissing,
@@ -19,16 +77,19 @@ pub(crate) enum Problem {
     BodyTooLarge,
     BodyTimeout,
     BodyUnreadable,
+    BodyBufferFull,
     KeyReused,
     InProgress,
     StoreUnavailable,
-    StoreFull,
+    /// Holds the time until there is room, if the store knows it.
+    StoreFull(Option<Duration>),
     ShuttingDown,
     OutcomeUnknown,
     /// Holds the status that the handler answered with.
     ResponseNotStored(StatusCode),
     RecordUnreadable,
     NotCommitted,
+    TransactionTimeout,
 }
 
 impl Problem {
@@ -52,55 +113,82 @@ impl Problem {
                 "The body did not arrive in time. The request was not run."),
             Self::BodyUnreadable => (400, "body-unreadable", "Request body unreadable",
                 "The body ended in an error. The request was not run."),
+            Self::BodyBufferFull => (503, "body-buffer-full", "Too many request bodies at once",
+                "There is no room to read the body now. The request was not run."),
             Self::KeyReused => (422, "key-reused", "Idempotency key already used",
                 "The key was first used with another method, path, query or body."),
             Self::InProgress => (409, "in-progress", "Request in progress",
                 "A request with this key is still running. Repeat it unchanged."),
             Self::StoreUnavailable => (503, "store-unavailable", "Idempotency store unavailable",
                 "This attempt was not run. Repeat it with the same key."),
-            Self::StoreFull => (503, "store-full", "Idempotency store full",
+            Self::StoreFull(_) => (503, "store-full", "Idempotency store full",
                 "There is no room for a new key. The request was not run."),
             Self::ShuttingDown => (503, "shutting-down", "Server shutting down",
                 "This attempt was not run. Repeat it with the same key."),
             Self::OutcomeUnknown => (500, "outcome-unknown", "Outcome unknown",
                 "The request was started and left no result. It may have taken effect, so check before using a new key."),
             Self::ResponseNotStored(_) => (500, "response-not-stored", "Request ran, response not stored",
-                "The request already ran, but its response could not be kept. It will not run again."),
+                "The request already ran, but its response was not kept. It will not run again."),
             Self::RecordUnreadable => (500, "record-unreadable", "Stored record unreadable",
-                "The record of this key is corrupt or in a newer format. An earlier request may have taken effect."),
+                "The record of this key is corrupt, in a newer format or under an unknown secret. An earlier request may have taken effect."),
             Self::NotCommitted => (500, "commit-unconfirmed", "Commit not confirmed",
                 "The transaction was rolled back, or its commit went unconfirmed. Repeat the request with the same key."),
+            Self::TransactionTimeout => (500, "transaction-timeout", "Transaction timed out",
+                "The request took too long, and its transaction was not committed. Repeat it with the same key."),
         }
     }
 
-    pub(crate) fn into_response<B: http_body::Body>(self) -> Response<Body<B>> {
-        let (status, name, title, detail) = self.text();
-        tracing::debug!(status, problem = name, "answering with a problem");
-        let extra = match self {
-            Self::ResponseNotStored(first) => format!(r#","original_status":{}"#, first.as_u16()),
-            _ => String::new(),
-        };
-        let json = format!(
-            r#"{{"type":"urn:tower-http-idempotency:{name}","title":"{title}","status":{status},"detail":"{detail}"{extra}}}"#
-        );
-
-        let mut response = Response::new(Body::complete(Content::new(json.into(), None)));
-        *response.status_mut() = StatusCode::from_u16(status).expect("a status from the table");
-        let headers = response.headers_mut();
-        let mut set = |name, value| headers.insert(name, HeaderValue::from_static(value));
-        set(CONTENT_TYPE, "application/problem+json");
-        set(PROBLEM, name);
+    /// In whole seconds, rounded up.
+    fn retry_after(self) -> Option<u64> {
         match self {
-            Self::InProgress | Self::StoreUnavailable | Self::StoreFull | Self::ShuttingDown => {
-                set(RETRY_AFTER, "1")
-            }
+            Self::StoreFull(Some(wait)) => Some((wait.as_secs_f64().ceil() as u64).max(1)),
+            Self::StoreFull(None)
+            | Self::InProgress
+            | Self::StoreUnavailable
+            | Self::BodyBufferFull
+            | Self::ShuttingDown => Some(1),
+            _ => None,
+        }
+    }
+
+    fn should_retry(self) -> Option<&'static str> {
+        match self {
             Self::OutcomeUnknown | Self::ResponseNotStored(_) | Self::RecordUnreadable => {
-                set(SHOULD_RETRY, "false")
+                Some("false")
             }
-            // Not a 503: clients read that as "not processed", and the commit may have landed.
-            Self::NotCommitted => set(SHOULD_RETRY, "true"),
+            Self::NotCommitted | Self::TransactionTimeout => Some("true"),
+            _ => None,
+        }
+    }
+
+    /// Also counts and logs the answer.
+    pub(crate) fn into_response<B: http_body::Body>(self, body: &ErrorBody) -> Response<Body<B>> {
+        let (status, name, title, detail) = self.text();
+        let status = StatusCode::from_u16(status).expect("a status from the table");
+        telemetry::problem(status, name);
+        let original_status = match self {
+            Self::ResponseNotStored(first) => Some(first),
             _ => None,
         };
+        let text = (body.render)(&ProblemDetails {
+            status,
+            name,
+            title,
+            detail,
+            original_status,
+        });
+
+        let mut response = Response::new(Body::complete(Content::new(text, None)));
+        *response.status_mut() = status;
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, body.content_type.clone());
+        headers.insert(PROBLEM, HeaderValue::from_static(name));
+        if let Some(seconds) = self.retry_after() {
+            headers.insert(RETRY_AFTER, seconds.into());
+        }
+        if let Some(should_retry) = self.should_retry() {
+            headers.insert(SHOULD_RETRY, HeaderValue::from_static(should_retry));
+        }
         response
     }
 }

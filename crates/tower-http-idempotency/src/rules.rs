@@ -3,16 +3,15 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, response};
 
-use crate::body::Content;
 use crate::key;
-use crate::outcome::{self, Outcome};
 use crate::problem::{Problem, SHOULD_RETRY};
 use crate::settings::Settings;
-use crate::store::{Claim, Claimed, State, StoreError, Token};
+use crate::store::{Claim, Record, State};
 
-/// A response extension by which a handler vouches that it changed nothing.
+/// A response extension by which a handler says that it changed nothing.
 ///
 /// The response is then not stored and the key is freed, so a repeat runs the handler again. In
 /// transactional mode the transaction is rolled back.
@@ -28,13 +27,32 @@ use crate::store::{Claim, Claimed, State, StoreError, Token};
 #[derive(Clone, Copy, Debug)]
 pub struct NoEffect;
 
+/// A response extension by which a transactional handler commits despite a status of 400 or more.
+///
+/// The response is then stored and replayed. Other stores keep every response, and ignore this.
+///
+/// ```
+/// use axum::{Extension, http::StatusCode, response::IntoResponse};
+/// use tower_http_idempotency::Commit;
+///
+/// async fn record_a_decline() -> impl IntoResponse {
+///     (StatusCode::PAYMENT_REQUIRED, Extension(Commit), "card declined")
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Commit;
+
 /// The key to deduplicate a request by, or `None` to pass it through.
 pub(crate) fn admit<'a>(
     method: &Method,
     headers: &'a HeaderMap,
     settings: &Settings,
 ) -> Result<Option<Cow<'a, [u8]>>, Problem> {
-    if method.is_idempotent() {
+    let is_covered = match &settings.methods {
+        Some(methods) => methods.contains(method),
+        None => !method.is_idempotent(),
+    };
+    if !is_covered {
         return Ok(None);
     }
     match key::find(headers, &settings.header_name)? {
@@ -43,56 +61,122 @@ pub(crate) fn admit<'a>(
     }
 }
 
-/// What to do with a request, given the store's answer to its claim.
+/// What this process knows about a record that is in a claim's way.
+pub(crate) struct Obstacle {
+    pub(crate) record: Record,
+    /// `None` if the record's version or secret is unknown.
+    pub(crate) is_same_request: Option<bool>,
+    /// This process made the record, and is still trying to release it.
+    pub(crate) awaits_release: bool,
+    pub(crate) since_store_failed: Option<Duration>,
+}
+
+/// What to do with a request whose key has a record.
 pub(crate) enum Verdict {
     Run,
-    /// Claim again, in place of this lapsed owner.
-    TakeOver(Token),
-    Replay(Response<Content>),
+    /// Release the record, and claim again.
+    ReleaseFirst,
+    /// Claim again, in place of the record's owner.
+    TakeOver,
+    Replay(Bytes),
     Refuse(Problem),
 }
 
+/// `is_first_try` is false once a verdict has asked for another claim.
 pub(crate) fn judge(
     claim: &Claim,
-    claimed: Result<Claimed, StoreError>,
+    obstacle: Obstacle,
+    is_first_try: bool,
     settings: &Settings,
 ) -> Verdict {
-    let record = match claimed {
-        Ok(Claimed::Won) => return Verdict::Run,
-        Ok(Claimed::Held(record)) => record,
-        Ok(Claimed::Contended) => return Verdict::Refuse(Problem::InProgress),
-        Err(StoreError::Full) => return Verdict::Refuse(Problem::StoreFull),
-        Err(StoreError::Corrupt) => return Verdict::Refuse(Problem::RecordUnreadable),
-        Err(StoreError::Unavailable(_)) => return Verdict::Refuse(Problem::StoreUnavailable),
-    };
-    // Fingerprints of two formats cannot be compared, and a 422 would blame the client.
-    if record.fingerprint[0] != outcome::VERSION {
-        return Verdict::Refuse(Problem::RecordUnreadable);
+    if obstacle.awaits_release && is_first_try {
+        return Verdict::ReleaseFirst;
     }
-    if record.fingerprint != claim.fingerprint {
-        return Verdict::Refuse(Problem::KeyReused);
+    match obstacle.is_same_request {
+        // A 422 would blame the client.
+        None => return Verdict::Refuse(Problem::RecordUnreadable),
+        Some(false) => return Verdict::Refuse(Problem::KeyReused),
+        Some(true) => {}
     }
-    match record.state {
-        State::Completed(stored) => match outcome::decode(stored) {
-            Some(Outcome::Response(mut response)) => {
-                let replayed = HeaderValue::from_static("true");
-                match (response.headers_mut()).try_insert("idempotent-replayed", replayed) {
-                    Ok(_) => Verdict::Replay(response),
-                    Err(_) => Verdict::Refuse(Problem::RecordUnreadable),
-                }
-            }
-            Some(Outcome::StatusOnly(status)) => {
-                Verdict::Refuse(Problem::ResponseNotStored(status))
-            }
-            None => Verdict::Refuse(Problem::RecordUnreadable),
-        },
+    // After an outage, live owners need time to renew, complete or release their keys.
+    let is_recovering = (obstacle.since_store_failed).is_some_and(|time| time < settings.lease);
+    match obstacle.record.state {
+        State::Completed(outcome) => Verdict::Replay(outcome),
         // A database client that resends after a lost reply meets its own claim.
-        _ if record.token == claim.token => Verdict::Run,
+        _ if obstacle.record.token == claim.token => Verdict::Run,
         State::Running => Verdict::Refuse(Problem::InProgress),
+        State::Lapsed if is_recovering => Verdict::Refuse(Problem::InProgress),
         State::Lapsed if !settings.rerun_unknown => Verdict::Refuse(Problem::OutcomeUnknown),
-        State::Lapsed if claim.replaces.is_none() => Verdict::TakeOver(record.token),
+        State::Lapsed if is_first_try => Verdict::TakeOver,
         // Another request took the key over first, and has lapsed in its turn.
         State::Lapsed => Verdict::Refuse(Problem::InProgress),
+    }
+}
+
+/// How the inner service came to its response.
+#[derive(Clone, Copy)]
+pub(crate) struct Handling {
+    /// axum matched a route before the layer saw the request.
+    pub(crate) had_route: bool,
+    pub(crate) was_ready_at_once: bool,
+    pub(crate) read_request_body: bool,
+    pub(crate) has_response_body: bool,
+}
+
+/// What becomes of a handler's response.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Disposition {
+    Store,
+    /// Nothing was changed, so the key is freed.
+    NoEffect,
+    /// The handler failed, so its transaction is rolled back and the key is freed.
+    RollBack,
+}
+
+pub(crate) fn disposition(
+    head: &response::Parts,
+    handling: Handling,
+    transactional: bool,
+    settings: &Settings,
+) -> Disposition {
+    let is_committed = head.extensions.get::<Commit>().is_some() && transactional;
+    if head.extensions.get::<NoEffect>().is_some() {
+        Disposition::NoEffect
+    } else if is_committed {
+        Disposition::Store
+    } else if reached_no_handler(head.status, handling)
+        || (settings.no_effect_if.as_ref()).is_some_and(|no_effect| no_effect(head))
+    {
+        Disposition::NoEffect
+    } else if transactional && head.status.as_u16() >= 400 {
+        Disposition::RollBack
+    } else {
+        Disposition::Store
+    }
+}
+
+/// Whether the response is a router's own, as when an older process lacks a new route.
+fn reached_no_handler(status: StatusCode, handling: Handling) -> bool {
+    let is_unrouted = match status {
+        StatusCode::NOT_FOUND => !handling.had_route,
+        status => status == StatusCode::METHOD_NOT_ALLOWED,
+    };
+    is_unrouted
+        && handling.was_ready_at_once
+        && !handling.read_request_body
+        && !handling.has_response_body
+}
+
+/// Tells clients not to repeat a request whose failure would only be replayed, or whose 409 would
+/// read as "still running".
+pub(crate) fn mark_final(head: &mut response::Parts, disposition: Disposition) {
+    let is_final = match disposition {
+        Disposition::Store => head.status.is_client_error() || head.status.is_server_error(),
+        Disposition::RollBack => head.status == StatusCode::CONFLICT,
+        Disposition::NoEffect => false,
+    };
+    if is_final {
+        (head.headers).insert(SHOULD_RETRY, HeaderValue::from_static("false"));
     }
 }
 
@@ -124,21 +208,6 @@ pub(crate) fn after_panic(transactional: bool) -> Problem {
     }
 }
 
-/// Whether a handler's response is still true although it was not stored.
-///
-/// Outside a transaction the effect stands, and so does the response. Inside, the writes may be
-/// gone, and only a rejection of the request holds either way.
-pub(crate) fn stands_unstored(status: StatusCode, transactional: bool) -> bool {
-    !transactional || status.is_client_error()
-}
-
-/// A stored failure would only be replayed, so clients are told not to ask again.
-pub(crate) fn mark_final(status: StatusCode, headers: &mut HeaderMap) {
-    if status.is_client_error() || status.is_server_error() {
-        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
-    }
-}
-
 /// The lease to ask for once a key has been held for `held`, or `None` past the maximum.
 pub(crate) fn next_lease(held: Duration, settings: &Settings) -> Option<Duration> {
     let left = settings.max_lease.saturating_sub(held);
@@ -151,7 +220,17 @@ pub(crate) fn renewal_interval(settings: &Settings) -> Duration {
 }
 
 /// The longest wait before a write to the store is tried again.
-pub(crate) fn retry_cap(failures: u32) -> Duration {
-    let doubled = Duration::from_millis(100).saturating_mul(2u32.saturating_pow(failures));
-    doubled.min(Duration::from_secs(5))
+pub(crate) fn retry_cap(failures: u32, settings: &Settings) -> Duration {
+    const FIRST: Duration = Duration::from_millis(100);
+    // Well within the lease that repeats allow an owner after an outage.
+    let longest = (settings.lease / 6).clamp(FIRST, Duration::from_secs(5));
+    FIRST
+        .saturating_mul(2u32.saturating_pow(failures))
+        .min(longest)
+}
+
+/// The waits between the later releases of a failed claim, which may still be on its way to the
+/// store and arrive after a release. They add up to eight leases.
+pub(crate) fn late_release_waits(lease: Duration) -> [Duration; 5] {
+    [1, 1, 2, 4, 8].map(|halves| lease / 2 * halves)
 }

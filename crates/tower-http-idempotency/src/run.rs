@@ -1,299 +1,286 @@
 //! The run of one keyed request: claim the key, run the handler, store the outcome.
 
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
+use axum::extract::MatchedPath;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{Either, poll_immediate, select};
-use http::{Request, Response, StatusCode};
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::task_tracker::TaskTrackerToken;
+use futures_util::future::poll_immediate;
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+use tokio::time::timeout;
 use tower::Service;
-use tracing::{Instrument, debug, error, warn};
+use tracing::{Instrument, error, info, warn};
 
 use crate::body::{self, Body, Content};
-use crate::layer::IdempotencyLayer;
-use crate::outcome;
+use crate::claimant::{Admission, Claimant};
 use crate::problem::{self, Problem};
-use crate::rules::{self, Exit, NoEffect, Verdict};
-use crate::store::{Claim, Store, StoreError};
-use crate::time::within;
+use crate::record::{Codec, KeyedRequest, Outcome};
+use crate::rules::{self, Disposition, Exit, Handling};
+use crate::store::{Digest, Fingerprint, Store};
+use crate::telemetry;
 
 pub(crate) type Answer<B, E> = Result<Response<Body<B>>, E>;
 
-/// The last thing that a run writes to the store.
-enum Write {
-    Outcome(StatusCode, Bytes),
-    Exit(Exit),
+/// What a handler leaves under its key.
+enum Ending {
+    Outcome(Bytes),
+    NoOutcome { may_have_applied: bool },
 }
 
-/// The answer to a request whose handler does not run.
-enum NotRun {
-    Replay(Response<Content>),
-    Refuse(Problem),
-}
+const NO_EFFECT: Ending = Ending::NoOutcome {
+    may_have_applied: false,
+};
+const UNKNOWN: Ending = Ending::NoOutcome {
+    may_have_applied: true,
+};
 
-impl NotRun {
-    fn into_response<B: http_body::Body>(self) -> Response<Body<B>> {
-        match self {
-            Self::Replay(response) => {
-                debug!("replaying a stored response");
-                problem::strip(response).map(Body::complete)
-            }
-            Self::Refuse(problem) => problem.into_response(),
-        }
-    }
-}
-
+/// A keyed request whose body has been read.
 pub(crate) struct Run<St> {
-    layer: IdempotencyLayer<St>,
-    claim: Claim,
-    /// `drain` waits while this is held.
-    tracked: Option<TaskTrackerToken>,
+    pub(crate) claimant: Claimant<St>,
+    /// The digest of the key.
+    pub(crate) key: Digest,
+    pub(crate) metadata: Vec<u8>,
 }
 
 impl<St: Store> Run<St> {
-    pub(crate) fn new(layer: IdempotencyLayer<St>, claim: Claim) -> Self {
-        let tracked = Some(layer.shared.tasks.token());
-        Self {
-            layer,
-            claim,
-            tracked,
-        }
-    }
-
     /// Drives the run so that dropping the returned future cannot cut it short.
     ///
-    /// The first poll happens here, where nothing can cancel it. A run that has to wait goes on in
-    /// a task of its own; one that does not, such as a replay from memory, is spared the task.
-    pub(crate) fn start<S, ReqBody, B>(
-        self,
-        inner: S,
-        request: Request<ReqBody>,
-    ) -> impl Future<Output = Answer<B, S::Error>>
-    where
-        S: Service<Request<ReqBody>, Response = Response<B>, Future: Send, Error: Send>,
-        S: Send + 'static,
-        ReqBody: Send + 'static,
-        B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
-    {
-        let mut run = Box::pin(self.drive(inner, request));
-        async move {
-            if let Some(answer) = poll_immediate(&mut run).await {
-                return answer;
-            }
-            // No answer means that the runtime is shutting down, or that the store panicked.
-            let answer = tokio::spawn(run.in_current_span()).await;
-            answer.unwrap_or_else(|_| Ok(Problem::OutcomeUnknown.into_response()))
-        }
-    }
-
-    async fn drive<S, ReqBody, B>(
+    /// The claim's first poll happens here, where nothing can cancel it, so a replay from memory
+    /// needs no task. A handler always runs in a task of its own, whatever the store.
+    pub(crate) async fn start<S, ReqBody, B>(
         mut self,
-        mut inner: S,
-        mut request: Request<ReqBody>,
+        inner: S,
+        head: Parts,
+        content: Content,
     ) -> Answer<B, S::Error>
     where
-        S: Service<Request<ReqBody>, Response = Response<B>>,
+        S: Service<Request<Body<ReqBody>>, Response = Response<B>, Future: Send, Error: Send>,
+        S: Send + 'static,
+        ReqBody: http_body::Body<Error: Send> + Send + 'static,
+        B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+    {
+        let settings = Arc::clone(&self.claimant.settings);
+        let mut run = Box::pin(async move {
+            let (admission, has_waited) = has_waited(pin!(self.claim(&head, &content.data))).await;
+            match admission {
+                Admission::Run => {}
+                Admission::Replay(fingerprint, outcome) => {
+                    return Ok(self.replay(&fingerprint, outcome));
+                }
+                Admission::Refuse(problem) => return Ok(self.refuse(problem)),
+                Admission::Unconfirmed => {
+                    let response = self.refuse(Problem::StoreUnavailable);
+                    self.claimant.withdraw();
+                    return Ok(response);
+                }
+            }
+            if !has_waited {
+                pending_once().await;
+            }
+            self.run_handler(inner, head, content).await
+        });
+        if let Some(answer) = poll_immediate(&mut run).await {
+            return answer;
+        }
+        // No answer means that the runtime is shutting down, or that the store panicked.
+        let answer = tokio::spawn(run.in_current_span()).await;
+        answer.unwrap_or_else(|_| Ok(Problem::OutcomeUnknown.into_response(&settings.error_body)))
+    }
+
+    async fn claim(&mut self, head: &Parts, body: &[u8]) -> Admission {
+        let (settings, id) = (Arc::clone(&self.claimant.settings), self.claimant.claim.id);
+        let request = KeyedRequest {
+            id: &id,
+            key: &self.key,
+            head,
+            body,
+        };
+        let is_same = |stored: &_, own: &_| settings.format.is_same_request(stored, own, request);
+        self.claimant.claim(&self.metadata, is_same).await
+    }
+
+    fn replay<B: http_body::Body>(
+        &self,
+        fingerprint: &Fingerprint,
+        outcome: Bytes,
+    ) -> Response<Body<B>> {
+        let mut response = match self
+            .codec(fingerprint)
+            .and_then(|codec| codec.decode(outcome))
+        {
+            Some(Outcome::Response(response)) => problem::strip(response),
+            Some(Outcome::StatusOnly(status)) => {
+                return self.refuse(Problem::ResponseNotStored(status));
+            }
+            None => return self.refuse(Problem::RecordUnreadable),
+        };
+        let replayed = HeaderValue::from_static("true");
+        if (response
+            .headers_mut()
+            .try_insert("idempotent-replayed", replayed))
+        .is_err()
+        {
+            return self.refuse(Problem::RecordUnreadable);
+        }
+        telemetry::replay();
+        response.map(Body::complete)
+    }
+
+    async fn run_handler<S, ReqBody, B>(
+        self,
+        inner: S,
+        head: Parts,
+        content: Content,
+    ) -> Answer<B, S::Error>
+    where
+        S: Service<Request<Body<ReqBody>>, Response = Response<B>>,
+        ReqBody: http_body::Body,
         B: http_body::Body<Data = Bytes>,
     {
-        if let Err(not_run) = self.claim_key().await {
-            if let NotRun::Refuse(Problem::StoreUnavailable) = not_run
-                && let Ok(permit) = Arc::clone(&self.layer.shared.releases).try_acquire_owned()
-            {
-                tokio::spawn(self.withdraw(permit).in_current_span());
-            }
-            return Ok(not_run.into_response());
-        }
-
-        self.store().lend(&self.claim, request.extensions_mut());
-        let (answer, write) = {
-            let handler = pin!(async move { inner.call(request).await });
-            self.while_leased(pin!(self.handle(handler))).await
+        let transactional = self.claimant.store().is_transactional();
+        let handled = {
+            // Nothing that the handler touched is used after a panic.
+            let handler = pin!(AssertUnwindSafe(self.handle(inner, head, content)).catch_unwind());
+            self.claimant.while_leased(handler).await
         };
+        let (answer, ending) = handled.unwrap_or_else(|_| {
+            error!("the handler of a keyed request panicked");
+            (Ok(self.refuse(rules::after_panic(transactional))), UNKNOWN)
+        });
 
         // Written before the answer leaves, so that an immediate repeat finds it.
-        let written = self.write(&write).await;
-        let stands = match (&write, &written) {
-            (Write::Exit(_), _) | (_, Ok(true)) => true,
-            (Write::Outcome(status, _), _) => rules::stands_unstored(*status, St::TRANSACTIONAL),
-        };
-        if written.is_err() {
-            tokio::spawn(async move { self.keep_writing(&write).await }.in_current_span());
-        }
-        if stands {
-            answer
-        } else {
-            Ok(Problem::NotCommitted.into_response())
-        }
-    }
-
-    async fn claim_key(&mut self) -> Result<(), NotRun> {
-        // Checked once the run is tracked, so that `drain` either waits for it or stops it.
-        if self.layer.shared.tasks.is_closed() {
-            return Err(NotRun::Refuse(Problem::ShuttingDown));
-        }
-        loop {
-            let claimed = self.call("claim", self.store().claim(&self.claim)).await;
-            match rules::judge(&self.claim, claimed, &self.layer.settings) {
-                Verdict::Run => return Ok(()),
-                Verdict::TakeOver(owner) => self.claim.replaces = Some(owner),
-                Verdict::Replay(response) => return Err(NotRun::Replay(response)),
-                Verdict::Refuse(problem) => return Err(NotRun::Refuse(problem)),
+        match ending {
+            Ending::Outcome(outcome) => {
+                telemetry::run("completed");
+                let settings = transactional.then(|| Arc::clone(&self.claimant.settings));
+                // Outside a transaction the effect stands, and so does the response.
+                if let (false, Some(settings)) = (self.claimant.complete(outcome).await, settings) {
+                    return Ok(Problem::NotCommitted.into_response(&settings.error_body));
+                }
+            }
+            Ending::NoOutcome { may_have_applied } => {
+                telemetry::run(match self.claimant.exit(may_have_applied) {
+                    Exit::Release => "released",
+                    Exit::Lapse => "unknown",
+                });
+                self.claimant.leave(may_have_applied).await;
             }
         }
+        answer
     }
 
-    /// Runs the handler and reads its response.
-    async fn handle<B, E>(
+    /// Calls the handler and reads its response.
+    async fn handle<S, ReqBody, B>(
         &self,
-        handler: impl Future<Output = Result<Response<B>, E>>,
-    ) -> (Answer<B, E>, Write)
+        mut inner: S,
+        mut head: Parts,
+        content: Content,
+    ) -> (Answer<B, S::Error>, Ending)
     where
+        S: Service<Request<Body<ReqBody>>, Response = Response<B>>,
+        ReqBody: http_body::Body,
         B: http_body::Body<Data = Bytes>,
     {
-        let run = async {
-            match handler.await.map(problem::strip) {
-                Ok(response) if response.extensions().get::<NoEffect>().is_some() => {
-                    (Ok(response.map(Body::untouched)), self.exit(false))
+        let (store, settings) = (self.claimant.store(), &self.claimant.settings);
+        store.lend(&self.claimant.claim, &mut head.extensions);
+        let had_route = head.extensions.get::<MatchedPath>().is_some();
+        let polled = Arc::new(AtomicBool::new(false));
+        let request = Request::from_parts(head, Body::watched(content, Arc::clone(&polled)));
+
+        let (result, has_waited) = {
+            let future = pin!(inner.call(request));
+            if store.is_transactional() {
+                match timeout(settings.transaction_timeout, has_waited(future)).await {
+                    Ok(handled) => handled,
+                    Err(_) => return (Ok(self.refuse(Problem::TransactionTimeout)), UNKNOWN),
                 }
-                Ok(response) => {
-                    let (response, write) = self.record(response).await;
-                    (Ok(response), write)
-                }
-                Err(error) => (Err(error), self.exit(true)),
+            } else {
+                has_waited(future).await
             }
         };
-        // Nothing that the handler touched is used after a panic.
-        let caught = AssertUnwindSafe(run).catch_unwind().await;
-        caught.unwrap_or_else(|_| {
-            error!("the handler of a keyed request panicked");
-            let problem = rules::after_panic(St::TRANSACTIONAL);
-            (Ok(problem.into_response()), self.exit(true))
-        })
-    }
+        let (mut head, body) = match result {
+            Ok(response) => problem::strip(response).into_parts(),
+            Err(error) => return (Err(error), UNKNOWN),
+        };
 
-    async fn record<B>(&self, response: Response<B>) -> (Response<Body<B>>, Write)
-    where
-        B: http_body::Body<Data = Bytes>,
-    {
-        let settings = &self.layer.settings;
-        let (mut head, body) = response.into_parts();
-        let status = head.status;
-        rules::mark_final(status, &mut head.headers);
+        let handling = Handling {
+            had_route,
+            was_ready_at_once: !has_waited,
+            read_request_body: polled.load(Ordering::Relaxed),
+            has_response_body: !body.is_end_stream() && body.size_hint().exact() != Some(0),
+        };
+        let disposition = rules::disposition(&head, handling, store.is_transactional(), settings);
+        rules::mark_final(&mut head, disposition);
+        if disposition == Disposition::RollBack {
+            info!(
+                status = head.status.as_u16(),
+                "rolling back the transaction of a failed handler"
+            );
+        }
+        if disposition != Disposition::Store {
+            return (
+                Ok(Response::from_parts(head, Body::untouched(body))),
+                NO_EFFECT,
+            );
+        }
 
         let mut body = Box::pin(body);
         let (limit, time) = (settings.max_response_bytes, settings.body_timeout);
-        let (stored, body) = match body::read(body.as_mut(), limit, time).await {
-            (content, None) => (
-                outcome::encode(status, &head.headers, &content),
-                Body::complete(content),
-            ),
-            (content, Some(cut)) => {
-                warn!("a response body was too large, too slow or failed, and is not stored");
-                let body = Body::resume(content, cut, body);
-                (outcome::encode_status(status), body)
-            }
+        let (content, cut) = body::read(body.as_mut(), limit, time, |_| true).await;
+        let codec = self.codec(&self.claimant.claim.fingerprint);
+        let codec = codec.expect("a layer reads the format that it writes");
+        let (outcome, body) = if let Some(cut) = cut {
+            warn!("a response body was too large, too slow or failed, and is not stored");
+            (
+                codec.encode_status(head.status),
+                Body::resume(content, cut, body),
+            )
+        } else {
+            let outcome =
+                codec.encode(head.status, &head.headers, &content, !store.is_in_process());
+            (outcome, Body::complete(content))
         };
-        let response = Response::from_parts(head, body);
-        (response, Write::Outcome(status, stored))
+        (
+            Ok(Response::from_parts(head, body)),
+            Ending::Outcome(outcome),
+        )
     }
 
-    async fn while_leased<T>(&self, work: impl Future<Output = T> + Unpin) -> T {
-        match select(work, pin!(self.renew_lease())).await {
-            Either::Left((output, _)) => output,
-            Either::Right(((), work)) => work.await,
-        }
+    fn codec<'a>(&'a self, fingerprint: &'a Fingerprint) -> Option<Codec<'a>> {
+        let Claimant {
+            settings, claim, ..
+        } = &self.claimant;
+        settings
+            .format
+            .codec(fingerprint, &claim.id, Some(&self.key))
     }
 
-    async fn renew_lease(&self) {
-        let settings = &self.layer.settings;
-        let start = Instant::now();
-        loop {
-            sleep(rules::renewal_interval(settings)).await;
-            let held = Instant::now().saturating_duration_since(start);
-            let Some(lease) = rules::next_lease(held, settings) else {
-                return warn!("a handler has run past `max_lease`, and its lease has lapsed");
-            };
-            let renewal = self.store().renew(&self.claim, lease);
-            if let Ok(false) = self.call("renew", renewal).await {
-                return warn!("a running handler has lost its key");
-            }
-        }
+    fn refuse<B: http_body::Body>(&self, problem: Problem) -> Response<Body<B>> {
+        problem.into_response(&self.claimant.settings.error_body)
     }
+}
 
-    /// Undoes a claim that failed, but may have reached the store.
-    async fn withdraw(mut self, _permit: OwnedSemaphorePermit) {
-        let write = self.exit(false);
-        if self.write(&write).await.is_err() {
-            self.keep_writing(&write).await;
-        }
-        // The claim may still be on its way, and land after its release. So look once more before
-        // it would lapse, but do not keep `drain` waiting for that.
-        self.tracked = None;
-        sleep(self.claim.lease / 2).await;
-        let _ = self.write(&write).await;
-    }
+/// The future's output, and whether it ever returned `Pending`.
+fn has_waited<F: Future + Unpin>(mut future: F) -> impl Future<Output = (F::Output, bool)> {
+    let mut has_waited = false;
+    poll_fn(move |cx| {
+        let poll = future.poll_unpin(cx);
+        has_waited |= poll.is_pending();
+        poll.map(|output| (output, has_waited))
+    })
+}
 
-    /// Repeats a write that failed, for as long as the record could exist.
-    async fn keep_writing(&self, write: &Write) {
-        let attempts = async {
-            for failures in 0.. {
-                sleep(rules::retry_cap(failures).mul_f64(rand::random_range(0.5..=1.0))).await;
-                if let Ok(_) | Err(StoreError::Corrupt) = self.write(write).await {
-                    break;
-                }
-            }
-        };
-        let _ = timeout(self.claim.lease + self.claim.retention, attempts).await;
-    }
-
-    /// `Ok(false)` if the key is no longer this run's.
-    async fn write(&self, write: &Write) -> Result<bool, StoreError> {
-        let (store, claim) = (self.store(), &self.claim);
-        match write {
-            Write::Outcome(status, stored) => {
-                let complete = |stored| self.call("complete", store.complete(claim, stored));
-                let mut result = complete(stored.clone()).await;
-                if let Err(StoreError::Full) = result {
-                    result = complete(outcome::encode_status(*status)).await;
-                }
-                if let Ok(false) = result {
-                    warn!("a response was turned down: its key is lost, or already has an outcome");
-                }
-                result
-            }
-            Write::Exit(Exit::Release) => {
-                let released = self.call("release", store.release(claim)).await;
-                released.map(|()| true)
-            }
-            Write::Exit(Exit::Lapse) => {
-                self.call("renew", store.renew(claim, Duration::ZERO)).await
-            }
-        }
-    }
-
-    async fn call<T>(
-        &self,
-        operation: &'static str,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        within(self.layer.settings.store_timeout, pin!(call))
-            .await
-            .unwrap_or_else(|| Err(StoreError::unavailable("no answer within `store_timeout`")))
-            .inspect_err(|error| warn!(operation, %error, "a call to the idempotency store failed"))
-    }
-
-    fn exit(&self, may_have_applied: bool) -> Write {
-        let exit = rules::exit(&self.claim, may_have_applied, St::TRANSACTIONAL);
-        Write::Exit(exit)
-    }
-
-    fn store(&self) -> &St {
-        &self.layer.shared.store
-    }
+/// Ends the first poll of a run. It asks for no wake-up, since the run is then spawned.
+fn pending_once() -> impl Future<Output = ()> {
+    let mut is_first = true;
+    poll_fn(move |_| match std::mem::take(&mut is_first) {
+        true => Poll::Pending,
+        false => Poll::Ready(()),
+    })
 }

@@ -2,6 +2,7 @@
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
+use std::time::SystemTime;
 use std::{fmt, future, mem};
 
 use bytes::Bytes;
@@ -12,11 +13,14 @@ use pin_project_lite::pin_project;
 use tower::Service;
 
 use crate::body::{self, Body, Cut};
+use crate::buffer::Reservation;
+use crate::claimant::Claimant;
 use crate::layer::IdempotencyLayer;
 use crate::problem::{self, Problem};
+use crate::record::{KeyedRequest, digest, metadata};
+use crate::rules;
 use crate::run::{Answer, Run};
 use crate::store::{Claim, Digest, Store};
-use crate::{digest, rules};
 
 /// The service that [`IdempotencyLayer`] makes.
 ///
@@ -66,24 +70,37 @@ where
     }
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        let admitted = rules::admit(request.method(), request.headers(), &self.layer.settings);
-        let Some(key) = admitted.transpose() else {
-            let future = self.inner.call(request.map(Body::untouched));
+        let (head, body) = request.into_parts();
+        let settings = &self.layer.settings;
+        let Some(key) = rules::admit(&head.method, &head.headers, settings).transpose() else {
+            let future = self
+                .inner
+                .call(Request::from_parts(head, Body::untouched(body)));
             return ResponseFuture {
                 state: State::Passed { future },
             };
         };
-        let key = key.map(|key| digest::of(&key));
+        let key = key.and_then(|key| {
+            Ok(Key {
+                scope: self.layer.scope(&head)?,
+                digest: digest::of(&key),
+                // Release 0.1 cannot read a record that has any.
+                metadata: if settings.format.write_version_1 {
+                    Vec::new()
+                } else {
+                    metadata::encode(&head, &settings.request_id_header, &key, SystemTime::now())
+                },
+            })
+        });
 
         // The ready instance goes with the request, so that a refusal frees what it reserved.
         let clone = self.inner.clone();
         let inner = mem::replace(&mut self.inner, clone);
-        let (head, body) = request.into_parts();
-        let future: BoxFuture<'static, _> = match key
-            .and_then(|key| Ok((self.layer.scope(&head)?, key)))
-        {
-            Ok((scope, key)) => Box::pin(keyed(self.layer.clone(), inner, scope, key, head, body)),
-            Err(problem) => Box::pin(future::ready(Ok(problem.into_response()))),
+        let future: BoxFuture<'static, _> = match key {
+            Ok(key) => Box::pin(keyed(self.layer.clone(), inner, key, head, body)),
+            Err(problem) => Box::pin(future::ready(Ok(
+                problem.into_response(&settings.error_body)
+            ))),
         };
         ResponseFuture {
             state: State::Keyed { future },
@@ -91,11 +108,17 @@ where
     }
 }
 
+/// What is kept of a request's key. The key itself is not.
+struct Key {
+    scope: Option<Digest>,
+    digest: Digest,
+    metadata: Vec<u8>,
+}
+
 async fn keyed<S, St, ReqBody, ResBody>(
     layer: IdempotencyLayer<St>,
     inner: S,
-    scope: Option<Digest>,
-    key: Digest,
+    key: Key,
     head: Parts,
     body: ReqBody,
 ) -> Answer<ResBody, S::Error>
@@ -107,26 +130,46 @@ where
     ReqBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
     ResBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
 {
-    let settings = &layer.settings;
+    let IdempotencyLayer { shared, settings } = layer;
     let (limit, time) = (settings.max_request_bytes, settings.body_timeout);
-    let content = match body::read(pin!(body), limit, time).await {
-        (content, None) => content,
-        (_, Some(Cut::TooLarge)) => return Ok(Problem::BodyTooLarge.into_response()),
-        (_, Some(Cut::TooSlow)) => return Ok(Problem::BodyTimeout.into_response()),
-        (_, Some(Cut::Failed(_))) => return Ok(Problem::BodyUnreadable.into_response()),
+    let mut room = Reservation::new(
+        &shared.buffered_bytes,
+        settings.max_buffered_bytes.max(limit),
+    );
+    let (content, cut) = body::read(pin!(body), limit, time, |bytes| room.grow_to(bytes)).await;
+    drop(room);
+    if let Some(cut) = cut {
+        let problem = match cut {
+            Cut::TooLarge => Problem::BodyTooLarge,
+            Cut::TooSlow => Problem::BodyTimeout,
+            Cut::NoRoom => Problem::BodyBufferFull,
+            Cut::Failed(_) => Problem::BodyUnreadable,
+        };
+        return Ok(problem.into_response(&settings.error_body));
+    }
+
+    let id = digest::record_id(key.scope.as_ref(), &key.digest);
+    let request = KeyedRequest {
+        id: &id,
+        key: &key.digest,
+        head: &head,
+        body: &content.data,
     };
     let claim = Claim {
-        id: digest::record_id(scope.as_ref(), &key),
-        scope,
-        fingerprint: digest::fingerprint(&head, &content.data),
+        id,
+        scope: key.scope,
+        fingerprint: settings.format.fingerprint(request),
         token: rand::random(),
         replaces: None,
         lease: settings.lease.min(settings.max_lease),
         retention: settings.retention,
     };
-
-    let request = Request::from_parts(head, Body::complete(content));
-    Run::new(layer, claim).start(inner, request).await
+    let run = Run {
+        claimant: Claimant::new(shared, settings, claim),
+        key: key.digest,
+        metadata: key.metadata,
+    };
+    run.start(inner, head, content).await
 }
 
 impl<S: Clone, St> Clone for Idempotency<S, St> {

@@ -15,16 +15,19 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::{Claim, Claimed, Record, State, Store};
+use super::{Claim, Claimed, Entry, Record, RecordId, State, Store, status_only};
 
 /// A time that no check outlasts, and one that each can wait out. Checks rely only on the short
 /// one being over, so a slow machine cannot fail them.
 const LONG: Duration = Duration::from_secs(600);
 const SHORT: Duration = Duration::from_millis(200);
 
+const OUTCOME: &[u8] = b"outcome";
+
 /// Checks `store` against the contract of [`Store`], in a few seconds.
 ///
 /// It uses random IDs, so the store need not be empty. What it leaves expires within 20 minutes.
+/// The operations for operators are checked unless the store leaves [`Store::find`] out.
 ///
 /// # Panics
 ///
@@ -47,8 +50,20 @@ pub async fn run<St: Store>(store: &St) {
         for length in [0, 1, 256, 1 << 20] {
             an_outcome_is_kept_whole_and_final(store, fresh(), length).await;
         }
+        let found = store.find(&RecordId::from(&fresh())).await;
+        let serves_operators = !found.is_err_and(|error| error.is_unsupported());
+        if serves_operators {
+            a_record_is_found_with_its_metadata(store, fresh()).await;
+            an_erasure_keeps_keys_and_other_scopes(store, fresh()).await;
+        }
         // A transaction that lapses is rolled back, and leaves no record to check.
-        if !St::TRANSACTIONAL {
+        if serves_operators && !store.is_transactional() {
+            only_lapsed_records_are_listed(store, fresh()).await;
+            for outcome in [None, Some(Bytes::from_static(b"settled"))] {
+                only_a_lapsed_record_is_settled(store, fresh(), outcome).await;
+            }
+        }
+        if !store.is_transactional() {
             a_lapsed_owner_may_go_on(store, fresh()).await;
             one_takeover_wins_and_fences(store, fresh()).await;
             only_a_lapsed_record_is_taken_over(store, fresh()).await;
@@ -147,6 +162,93 @@ async fn a_record_outlasts_its_lease(store: &impl Store, mut claim: Claim) {
     win(store, &rival(&claim)).await;
 }
 
+async fn a_record_is_found_with_its_metadata(store: &impl Store, claim: Claim) {
+    assert_eq!(find(store, &claim).await, None, "found a free key");
+    let metadata: Bytes = (0..=u8::MAX).cycle().take(400).collect();
+    let claimed = store.claim_with_metadata(&claim, &metadata).await;
+    assert!(
+        matches!(claimed, Ok(Claimed::Won)),
+        "a free key was not won"
+    );
+    assert!(renew(store, &claim, LONG).await, "the owner cannot renew");
+    assert!(complete(store, &claim).await, "the owner cannot complete");
+
+    let entry = find(store, &claim).await.expect("a completed record");
+    assert_eq!(
+        (entry.id, entry.metadata),
+        (RecordId::from(&claim), metadata)
+    );
+    expect(store, &claim, entry.record.state).await;
+}
+
+async fn only_lapsed_records_are_listed(store: &impl Store, mut claim: Claim) {
+    let is_listed = async |claim: &Claim| {
+        let entries = store.list_lapsed().await.expect("list_lapsed");
+        let listed = entries
+            .into_iter()
+            .find(|entry| entry.id == RecordId::from(claim));
+        assert!(
+            listed.is_none() || listed == find(store, claim).await,
+            "listed wrongly"
+        );
+        listed.is_some()
+    };
+    win(store, &claim).await;
+    assert!(!is_listed(&claim).await, "listed a running record");
+    lapse(store, &claim).await;
+    assert!(is_listed(&claim).await, "did not list a lapsed record");
+    assert!(complete(store, &claim).await, "no outcome after a lapse");
+    assert!(!is_listed(&claim).await, "listed a completed record");
+
+    (claim.id, claim.lease, claim.retention) = (rand::random(), SHORT / 2, SHORT / 2);
+    win(store, &claim).await;
+    sleep(SHORT * 2).await;
+    assert!(!is_listed(&claim).await, "listed an expired record");
+    assert_eq!(find(store, &claim).await, None, "found an expired record");
+}
+
+async fn only_a_lapsed_record_is_settled(store: &impl Store, claim: Claim, outcome: Option<Bytes>) {
+    let settle = async |claim| store.settle(claim, outcome.clone()).await.expect("settle");
+    let other = rival(&claim);
+    assert!(!settle(&claim).await, "settled a free key");
+    win(store, &claim).await;
+    assert!(!settle(&claim).await, "settled a running record");
+    lapse(store, &claim).await;
+    assert!(!settle(&other).await, "settled with the wrong token");
+    assert!(settle(&claim).await, "did not settle a lapsed record");
+    assert!(!settle(&claim).await, "settled twice");
+    expect_fenced(store, &claim).await;
+    match outcome.clone() {
+        Some(outcome) => expect(store, &claim, State::Completed(outcome)).await,
+        None => win(store, &other).await,
+    }
+}
+
+/// `kept` is of another scope. The erased scope is new, since the store may hold real responses.
+async fn an_erasure_keeps_keys_and_other_scopes(store: &impl Store, kept: Claim) {
+    let scope = rand::random();
+    let [erased, running] = [(); 2].map(|()| Claim {
+        id: rand::random(),
+        scope: Some(scope),
+        ..rival(&kept)
+    });
+    for claim in [&kept, &erased] {
+        win(store, claim).await;
+        assert!(complete(store, claim).await, "the owner cannot complete");
+    }
+    win(store, &running).await;
+    for count in [1, 0] {
+        assert_eq!(store.erase(Some(&scope)).await.expect("erase"), count);
+    }
+    expect(store, &erased, State::Completed(status_only(OUTCOME))).await;
+    expect(store, &kept, State::Completed(OUTCOME.into())).await;
+    assert!(complete(store, &running).await, "an erasure ended a run");
+}
+
+async fn find(store: &impl Store, claim: &Claim) -> Option<Entry> {
+    store.find(&claim.into()).await.expect("find")
+}
+
 fn rival(claim: &Claim) -> Claim {
     Claim {
         token: rand::random(),
@@ -185,8 +287,10 @@ async fn renew(store: &impl Store, claim: &Claim, lease: Duration) -> bool {
 }
 
 async fn complete(store: &impl Store, claim: &Claim) -> bool {
-    let outcome = Bytes::from_static(b"outcome");
-    store.complete(claim, outcome).await.expect("complete")
+    store
+        .complete(claim, OUTCOME.into())
+        .await
+        .expect("complete")
 }
 
 async fn lapse(store: &impl Store, claim: &Claim) {
@@ -202,7 +306,7 @@ async fn expect_fenced(store: &impl Store, claim: &Claim) {
 }
 
 /// Checks that a new claim, for another request, meets the record of `owner` in this state.
-async fn expect<St: Store>(store: &St, owner: &Claim, state: State) {
+async fn expect(store: &impl Store, owner: &Claim, state: State) {
     let probe = Claim {
         fingerprint: rand::random(),
         replaces: None,
@@ -215,7 +319,7 @@ async fn expect<St: Store>(store: &St, owner: &Claim, state: State) {
     };
     match store.claim(&probe).await.expect("claim") {
         Claimed::Held(record) => assert_eq!(record, expected, "wrong fingerprint, token or state"),
-        Claimed::Contended if St::TRANSACTIONAL && expected.state == State::Running => {}
+        Claimed::Contended if store.is_transactional() && expected.state == State::Running => {}
         other => panic!("expected {expected:?}, got {other:?}"),
     }
 }

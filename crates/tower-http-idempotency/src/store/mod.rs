@@ -5,12 +5,15 @@
 //! [`conformance::run`].
 
 use std::error::Error;
-use std::fmt;
+use std::future::ready;
+use std::str::FromStr;
 use std::time::Duration;
+use std::{fmt, io};
 
 use bytes::Bytes;
 use http::Extensions;
 
+pub(crate) mod boxed;
 pub mod conformance;
 pub(crate) mod memory;
 #[cfg(feature = "postgres")]
@@ -21,7 +24,7 @@ pub(crate) mod redis;
 /// A SHA-256 digest.
 pub type Digest = [u8; 32];
 
-/// A format version, then the digest of a request's method, path, query and body.
+/// A format version, then a digest of the request.
 pub type Fingerprint = [u8; 33];
 
 /// A random value that names one attempt to own a key.
@@ -77,6 +80,157 @@ pub trait Store: Send + Sync + 'static {
 
     /// Adds to the request what its handler needs from a won claim, such as the transaction.
     fn lend(&self, _claim: &Claim, _extensions: &mut Extensions) {}
+
+    /// [`TRANSACTIONAL`](Self::TRANSACTIONAL), for a store that knows it only at run time. The layer
+    /// asks this, so a store that wraps another must pass it on.
+    fn is_transactional(&self) -> bool {
+        Self::TRANSACTIONAL
+    }
+
+    /// Whether records never leave this process. Responses are then stored without being sealed.
+    fn is_in_process(&self) -> bool {
+        false
+    }
+
+    /// After [`StoreError::Full`], the time until room for `claim` is expected, if that is known.
+    fn time_until_room(&self, _claim: &Claim) -> Option<Duration> {
+        None
+    }
+
+    /// A [`claim`](Self::claim) that also keeps up to 400 bytes with a new record, for operators.
+    fn claim_with_metadata(
+        &self,
+        claim: &Claim,
+        _metadata: &[u8],
+    ) -> impl Future<Output = Result<Claimed, StoreError>> + Send {
+        self.claim(claim)
+    }
+
+    /// The unexpired record with this ID.
+    ///
+    /// This method and the three after it serve operators. A store has all four or none.
+    fn find(
+        &self,
+        _id: &RecordId,
+    ) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send {
+        ready(Err(StoreError::unsupported()))
+    }
+
+    /// All unexpired records that have [lapsed](State::Lapsed), in any order. It need not be atomic.
+    fn list_lapsed(&self) -> impl Future<Output = Result<Vec<Entry>, StoreError>> + Send {
+        ready(Err(StoreError::unsupported()))
+    }
+
+    /// Completes the record with `outcome`, or releases it if there is none.
+    ///
+    /// Returns `false`, and changes nothing, unless the record has this token and has lapsed.
+    fn settle(
+        &self,
+        _claim: &Claim,
+        _outcome: Option<Bytes>,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send {
+        ready(Err(StoreError::unsupported()))
+    }
+
+    /// Replaces each outcome in the scope by its [`status_only`], and returns how many became
+    /// shorter. Nothing else about a record changes. It need not be atomic.
+    fn erase(
+        &self,
+        _scope: Option<&Digest>,
+    ) -> impl Future<Output = Result<u64, StoreError>> + Send {
+        ready(Err(StoreError::unsupported()))
+    }
+}
+
+/// An outcome without its response: its first three bytes, then a zero.
+pub fn status_only(outcome: &[u8]) -> Bytes {
+    outcome
+        .iter()
+        .copied()
+        .take(STATUS_ONLY_BYTES - 1)
+        .chain([0])
+        .collect()
+}
+
+const STATUS_ONLY_BYTES: usize = 4;
+
+/// Names a record, without giving its key away. As text it is hex, for an operator's tools.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RecordId {
+    /// As in [`Claim::id`].
+    pub id: Digest,
+    /// As in [`Claim::scope`].
+    pub scope: Option<Digest>,
+}
+
+impl From<&Claim> for RecordId {
+    fn from(claim: &Claim) -> Self {
+        let (id, scope) = (claim.id, claim.scope);
+        Self { id, scope }
+    }
+}
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(scope) = self.scope {
+            write!(f, "{}:", hex::encode(scope))?;
+        }
+        f.write_str(&hex::encode(self.id))
+    }
+}
+
+impl fmt::Debug for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RecordId({self})")
+    }
+}
+
+impl FromStr for RecordId {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> Result<Self, io::Error> {
+        let digest = |text: &str| {
+            let expected = "a record ID is 64 hex digits, or two such numbers with a colon between";
+            hex::FromHex::from_hex(text.trim())
+                .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, expected))
+        };
+        let (scope, id) = match text.split_once(':') {
+            Some((scope, id)) => (Some(digest(scope)?), digest(id)?),
+            None => (None, digest(text)?),
+        };
+        Ok(Self { id, scope })
+    }
+}
+
+/// A record as an operator gets it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Where it is.
+    pub id: RecordId,
+    /// What it holds.
+    pub record: Record,
+    /// That of [`Store::claim_with_metadata`]. Empty if there was none.
+    pub metadata: Bytes,
+}
+
+impl Entry {
+    /// Redis and PostgreSQL keep the metadata after the fingerprint, in one value. So their layout
+    /// is that of version 1, and no process can replace the one and leave the other.
+    #[cfg(any(feature = "postgres", feature = "redis"))]
+    fn from_bytes(
+        id: RecordId,
+        joined: &[u8],
+        token: &[u8],
+        state: State,
+    ) -> Result<Self, StoreError> {
+        let parts = joined.split_at_checked(size_of::<Fingerprint>());
+        let (fingerprint, metadata) = parts.ok_or(StoreError::Corrupt)?;
+        Ok(Self {
+            id,
+            record: Record::from_bytes(fingerprint, token, state)?,
+            metadata: Bytes::copy_from_slice(metadata),
+        })
+    }
 }
 
 /// One request's bid for a key.
@@ -172,6 +326,18 @@ impl StoreError {
     /// Wraps a database client's error. It is logged, so it must not quote stored bytes.
     pub fn unavailable(error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Unavailable(error.into())
+    }
+
+    fn unsupported() -> Self {
+        let reason = "this store has no operations for operators";
+        Self::unavailable(io::Error::new(io::ErrorKind::Unsupported, reason))
+    }
+
+    fn is_unsupported(&self) -> bool {
+        let error = self
+            .source()
+            .and_then(|error| error.downcast_ref::<io::Error>());
+        error.is_some_and(|error| error.kind() == io::ErrorKind::Unsupported)
     }
 }
 

@@ -208,3 +208,45 @@ async fn sizes_and_ends_are_reported_truly() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn stalled_uploads_share_a_cap_and_do_not_stop_small_requests() {
+    let (app, bytes) = (App::counting(layer()), pattern(MIB - 1));
+    for size in [65_536, MIB] {
+        let stalled = || {
+            let body = chunked(&bytes, size).into_data_stream();
+            Body::from_stream(body.chain(stream::pending()))
+        };
+        let clients: Vec<_> = (0..500)
+            .map(|_| app.start(request("POST", "/", "k", stalled())))
+            .collect();
+        wait(1.0).await;
+        let (refused, reading): (Vec<_>, Vec<_>) =
+            clients.into_iter().partition(|client| client.is_finished());
+        assert!((60..=65).contains(&reading.len()), "{}", reading.len());
+        for client in refused {
+            client
+                .await
+                .unwrap()
+                .assert_problem(503, "body-buffer-full");
+        }
+        let small = chunked(&pattern(8000), 1000);
+        assert_eq!(
+            app.send(request("POST", "/", "small", small)).await.status,
+            200
+        );
+
+        // The next round needs the room of those that hang up, and of those that time out.
+        reading.iter().step_by(2).for_each(|client| client.abort());
+        wait(30.0).await;
+    }
+}
+
+#[tokio::test]
+async fn one_body_within_its_limit_always_fits_the_cap() {
+    let app = App::counting(layer().max_buffered_bytes(0));
+    let body = chunked(&pattern(MIB), 1000);
+    app.send(request("POST", "/", "k", body))
+        .await
+        .assert_fresh("run 1");
+}

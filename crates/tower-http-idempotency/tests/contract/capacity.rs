@@ -1,9 +1,10 @@
 //! The memory store: its conformance, and what happens when it is full.
 
 use tower_http_idempotency::store::conformance;
-use tower_http_idempotency::{IdempotencyLayer, MemoryStore};
+use tower_http_idempotency::{BoxStore, IdempotencyLayer, MemoryStore};
 
-use crate::support::{App, by_user};
+use crate::faulty::Faulty;
+use crate::support::{App, by_user, log};
 use crate::wait;
 
 /// What a key with a response of "run N" counts for: 384, and its 67 stored bytes less the 16
@@ -13,6 +14,59 @@ const KEY: usize = 435;
 #[tokio::test(start_paused = true)]
 async fn the_memory_store_conforms() {
     conformance::run(&MemoryStore::default()).await;
+    conformance::run(&BoxStore::new(MemoryStore::default())).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_without_the_newer_methods_conforms_and_tells_operators_so() {
+    let store = Faulty::new();
+    conformance::run(&store).await;
+    let error = store.layer().unknown_outcomes().await.unwrap_err();
+    assert!(error.to_string().contains("no operations for operators"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_store_says_when_it_has_room_and_logs_the_setting() {
+    log();
+    for (store, setting, seconds) in [
+        (
+            MemoryStore::default().capacity(2 * KEY),
+            "::capacity",
+            85_300,
+        ),
+        (
+            MemoryStore::default().scope_capacity(KEY),
+            "::scope_capacity",
+            86_300,
+        ),
+    ] {
+        let app = App::counting(by_user(store));
+        app.post_as("other", "1").await;
+        wait(1000.0).await;
+        app.post_as("a", "1").await;
+        wait(100.5).await;
+        let hint = seconds.to_string();
+        assert_eq!(
+            app.post_as("a", "2").await.header("retry-after"),
+            Some(&*hint)
+        );
+        wait(f64::from(seconds - 1)).await;
+        assert_eq!(app.post_as("a", "2").await.header("retry-after"), Some("1"));
+        wait(1.0).await;
+        app.post_as("a", "2").await.assert_fresh("run 3");
+        assert!(log().contains(setting));
+    }
+}
+
+#[tokio::test]
+async fn erasing_gives_room_back() {
+    let layer = by_user(MemoryStore::default().scope_capacity(2 * KEY + 300));
+    let app = App::counting(layer.clone());
+    for (key, status) in [("1", 200), ("2", 200), ("3", 503)] {
+        assert_eq!(app.post_as("a", key).await.status, status);
+    }
+    assert_eq!(layer.erase_responses(Some(b"a")).await.unwrap(), 2);
+    app.post_as("a", "3").await.assert_fresh("run 3");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,5 @@
-//! One process's link to a shared memory store, which a test can break.
+//! One process's link to a shared memory store, which a test can break. It has only the methods
+//! that release 0.1 asked of a store.
 
 use std::future::pending;
 use std::sync::{Arc, Mutex};
@@ -14,8 +15,12 @@ pub(crate) enum Link {
     Up,
     Down,
     Hangs,
+    /// Each call takes this many seconds.
+    Slow(f64),
     /// Each call takes effect, and then fails.
     LosesReplies,
+    /// A claim takes effect and then fails. Other calls fail without effect.
+    OnlyClaimsArrive,
     /// A claim fails, and takes effect this many seconds later.
     DelaysClaims(f64),
     /// A claim is sent twice, as by a client that reconnects.
@@ -68,7 +73,14 @@ impl<const TRANSACTIONAL: bool> Faulty<TRANSACTIONAL> {
         match self.link() {
             Link::Down => Err(StoreError::unavailable("down")),
             Link::Hangs => pending().await,
-            Link::LosesReplies => call.await.and(Err(StoreError::unavailable("reply lost"))),
+            Link::Slow(seconds) => {
+                crate::wait(seconds).await;
+                call.await
+            }
+            Link::OnlyClaimsArrive if name != "claim" => Err(StoreError::unavailable("down")),
+            Link::LosesReplies | Link::OnlyClaimsArrive => {
+                call.await.and(Err(StoreError::unavailable("reply lost")))
+            }
             _ => call.await,
         }
     }

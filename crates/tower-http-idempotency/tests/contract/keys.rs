@@ -93,3 +93,16 @@ async fn the_header_can_be_renamed() {
         assert_eq!(app.send(request).await.body, "run 1");
     }
 }
+
+#[tokio::test]
+async fn the_covered_methods_can_be_set() {
+    let app = App::counting(layer().methods([http::Method::DELETE]));
+    for (method, answer) in [
+        ("DELETE", "run 1"),
+        ("DELETE", "run 1"),
+        ("POST", "run 2"),
+        ("POST", "run 3"),
+    ] {
+        assert_eq!(app.send(request(method, "/", "k", "")).await.body, answer);
+    }
+}

@@ -9,12 +9,16 @@ mod support;
 
 mod bodies;
 mod capacity;
+mod comparing;
 mod faulty;
 mod keys;
 mod leases;
 mod outages;
 mod replays;
+mod routing;
+mod secrets;
 mod service;
+mod transactions;
 
 const MIB: usize = 1 << 20;
 

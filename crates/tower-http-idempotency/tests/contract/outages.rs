@@ -12,7 +12,7 @@ use tower_http_idempotency::NoEffect;
 use tower_http_idempotency::store::{Record, State};
 
 use crate::faulty::{Faulty, Link};
-use crate::support::{App, post};
+use crate::support::{App, post, request};
 use crate::wait;
 
 /// A handler that breaks its link to the store on its first run.
@@ -84,22 +84,94 @@ async fn a_hung_store_is_given_up_at_the_timeout() {
     }
 }
 
+fn tasks() -> usize {
+    tokio::runtime::Handle::current()
+        .metrics()
+        .num_alive_tasks()
+}
+
 #[tokio::test(start_paused = true)]
-async fn an_outage_piles_up_at_most_4096_tasks_and_they_end() {
+async fn no_release_is_dropped_and_past_their_cap_no_claim_is_sent() {
+    const CAP: usize = 65_536;
     let store = Faulty::new();
-    store.set(Link::Down);
-    let app = App::counting(store.layer().retention(Duration::from_secs(1)));
-    for key in 0..4097 {
-        app.post(&key.to_string()).await;
+    store.set(Link::OnlyClaimsArrive);
+    let app = App::counting(store.layer());
+    for key in 0..CAP + 10 {
+        assert_eq!(app.post(&key.to_string()).await.status, 503);
     }
-    let tasks = || {
-        tokio::runtime::Handle::current()
-            .metrics()
-            .num_alive_tasks()
-    };
-    assert_eq!(tasks(), 4096);
-    wait(50.0).await;
-    assert_eq!(tasks(), 0);
+    let claims = store.calls().into_iter().filter(|call| *call == "claim");
+    assert_eq!((claims.count(), tasks()), (CAP, CAP));
+
+    wait(2.0).await;
+    assert!(store.calls().len() < 3000, "releases flood the store");
+    store.set(Link::Up);
+    wait(6.0).await;
+    assert!(format!("{:?}", store.store).contains("keys: 0"));
+    app.post("0").await.assert_fresh("run 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn releases_end_with_the_outage_or_with_their_records() {
+    for link in [Link::Up, Link::Down] {
+        let store = Faulty::new();
+        store.set(Link::Down);
+        let app = App::counting(store.layer().retention(Duration::from_secs(1)));
+        app.post("k").await;
+        store.set(link);
+        wait(250.0).await;
+        assert_eq!(tasks(), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_that_arrives_long_after_its_release_does_not_lock_its_key() {
+    for seconds in [1.0, 20.0, 100.0, 230.0] {
+        let store = Faulty::new();
+        store.set(Link::DelaysClaims(seconds));
+        assert_eq!(App::counting(store.layer()).post("k").await.status, 503);
+        wait(241.0).await;
+        App::counting(store.neighbour())
+            .post("k")
+            .await
+            .assert_fresh("run 1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_does_not_wait_for_its_own_process_to_release_the_key() {
+    for body in ["pay", "another request"] {
+        let store = Faulty::new();
+        let app = App::counting(store.layer());
+        store.set(Link::OnlyClaimsArrive);
+        app.post("k").await.assert_problem(503, "store-unavailable");
+        wait(100.0).await;
+        store.set(Link::Up);
+        app.send(request("POST", "/payments", "k", body))
+            .await
+            .assert_fresh("run 1");
+        wait(300.0).await;
+        app.send(request("POST", "/payments", "k", body))
+            .await
+            .assert_replay("run 1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_an_outage_a_lapsed_key_is_not_called_unknown_before_its_owner_can_write() {
+    let (owner, mut other) = (Faulty::new(), Faulty::new());
+    other.store = owner.store.clone();
+    owner.set(Link::OnlyClaimsArrive);
+    App::counting(owner.layer()).post("k").await;
+    wait(100.0).await;
+
+    let app = App::counting(other.layer());
+    other.set(Link::Down);
+    app.post("k").await.assert_problem(503, "store-unavailable");
+    other.set(Link::Up);
+    owner.set(Link::Up);
+    app.post("k").await.assert_problem(409, "in-progress");
+    wait(6.0).await;
+    app.post("k").await.assert_fresh("run 1");
 }
 
 #[tokio::test(start_paused = true)]
@@ -142,12 +214,10 @@ async fn drain_waits_until_a_failed_write_has_gone_through() {
 #[tokio::test(start_paused = true)]
 async fn an_unconfirmed_commit_is_never_reported_as_a_success_or_as_not_processed() {
     for link in [Link::Down, Link::LosesReplies] {
-        for status in [StatusCode::CREATED, StatusCode::SERVICE_UNAVAILABLE] {
-            let app = breaking(&Faulty::<true>::default(), link, status);
-            app.post("k")
-                .await
-                .assert_problem(500, "commit-unconfirmed");
-        }
+        let app = breaking(&Faulty::<true>::default(), link, StatusCode::CREATED);
+        app.post("k")
+            .await
+            .assert_problem(500, "commit-unconfirmed");
         let app = breaking(&Faulty::<true>::default(), link, StatusCode::CONFLICT);
         app.post("k").await.assert_fresh("run 1");
     }
@@ -190,9 +260,9 @@ async fn a_corrupt_or_newer_record_runs_nothing() {
     let app = App::counting(store.layer().rerun_unknown(true));
     app.post("k").await;
     let garbles: [fn(&mut Record); 3] = [
-        |record| record.fingerprint[0] = 2,
+        |record| record.fingerprint[0] = 3,
         |record| record.state = State::Completed(Bytes::new()),
-        |record| record.state = State::Completed(Bytes::from_static(b"\x02\x00\xc8\x00")),
+        |record| record.state = State::Completed(Bytes::from_static(b"\x03\x00\xc8\x00")),
     ];
     for garble in garbles {
         store.set(Link::Garbles(garble));
@@ -212,6 +282,8 @@ fn step() -> impl Strategy<Value = Step> {
         Link::Down,
         Link::Hangs,
         Link::LosesReplies,
+        Link::OnlyClaimsArrive,
+        Link::Slow(6.0),
         Link::Resends,
         Link::DelaysClaims(4.0),
         Link::DelaysClaims(20.0),
@@ -263,13 +335,20 @@ async fn run_script(steps: Vec<Step>, seconds: f64, status: u16) {
         }
     }
     assert!(app.runs() <= 1);
+
+    // A key whose handler never ran is free once the store is back.
+    store.set(Link::Up);
+    wait(300.0).await;
+    let neighbour = App::counting(store.neighbour());
+    neighbour.post("k").await;
+    assert_eq!(app.runs() + neighbour.runs(), 1);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn no_fault_runs_a_handler_twice_or_denies_that_it_ran(
+    fn no_fault_runs_a_handler_twice_denies_that_it_ran_or_locks_its_key(
         steps in prop::collection::vec(step(), 1..12),
         seconds in 0.0..80.0,
         status in prop::sample::select(vec![0, 201, 429, 503]),

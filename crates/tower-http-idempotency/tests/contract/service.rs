@@ -1,7 +1,6 @@
 //! The layer as a tower citizen: readiness, errors, bounds, secrets, and a plain hyper server.
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,10 +13,10 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_http_idempotency::{Body, Idempotency, IdempotencyLayer, MemoryStore};
+use tower_http_idempotency::{Body, BoxStore, Idempotency, IdempotencyLayer, MemoryStore};
 
 use crate::faulty::{Faulty, Link};
-use crate::support::{App, as_user, by_user, post, request};
+use crate::support::{App, as_user, by_user, log, post, request};
 use crate::{layer, slow_at_first, wait};
 
 #[test]
@@ -26,6 +25,7 @@ fn the_types_cross_threads() {
     fn body<T: Send + Sync + Unpin>() {}
     shared::<IdempotencyLayer<MemoryStore>>();
     shared::<Idempotency<(), MemoryStore>>();
+    shared::<IdempotencyLayer<BoxStore>>();
     body::<Body<Full<Bytes>>>();
 }
 
@@ -113,27 +113,9 @@ fn a_duration_under_a_millisecond_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn no_secret_reaches_a_log_a_problem_or_a_debug() {
-    #[derive(Clone, Default)]
-    struct Log(Arc<Mutex<Vec<u8>>>);
-    impl std::io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            std::io::Write::write(&mut *self.0.lock().unwrap(), bytes)
-        }
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-    let log = Log::default();
-    let writer = log.clone();
-    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
-    // Global, since a thread's own subscriber can miss call sites that other tests reach first.
-    tracing::subscriber::set_global_default(
-        subscriber.with_writer(move || writer.clone()).finish(),
-    )
-    .unwrap();
-
+    log();
     let store = Faulty::new();
-    let layer = by_user(store.clone());
+    let layer = by_user(store.clone()).secret("s3cr3t-s3cr3t-s3cr3t");
     let app = App::new(layer.clone(), async |_, _| "s3cr3t");
     let mut text = String::new();
     for (link, body) in [
@@ -150,7 +132,79 @@ async fn no_secret_reaches_a_log_a_problem_or_a_debug() {
         }
     }
     text += &format!("{:?} {:?}", layer.layer(()), store.store);
-    text += &String::from_utf8_lossy(&log.0.lock().unwrap());
+    text += &log();
     assert!(text.contains("replaying") && text.contains("store failed"));
     assert!(!text.contains("s3cr3t"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_local_is_missing_on_every_store() {
+    tokio::task_local!(static TENANT: u8);
+    for link in [Link::Up, Link::Slow(0.1)] {
+        let store = Faulty::new();
+        store.set(link);
+        let app = App::new(store.layer(), |_, _| {
+            let is_set = TENANT.try_with(|_| ()).is_ok();
+            async move { is_set.to_string() }
+        });
+        TENANT.scope(1, app.post("k")).await.assert_fresh("false");
+    }
+}
+
+#[tokio::test]
+async fn the_error_body_can_be_set_and_keeps_its_headers() {
+    let text = http::HeaderValue::from_static("text/plain");
+    let layer = layer().max_response_bytes(1).error_body(text, |problem| {
+        format!("{} {:?}", problem.name, problem.original_status)
+    });
+    let app = App::counting(layer);
+    app.post("k").await;
+    let reply = app.post("k").await;
+    assert_eq!(
+        (reply.status, &reply.body[..]),
+        (500, &b"response-not-stored Some(200)"[..])
+    );
+    assert_eq!(reply.header("content-type"), Some("text/plain"));
+    assert_eq!(
+        reply.header("idempotency-problem"),
+        Some("response-not-stored")
+    );
+    assert_eq!(reply.header("x-should-retry"), Some("false"));
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn answers_and_runs_are_counted() {
+    use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+
+    let recorder = DebuggingRecorder::new();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let store = Faulty::new();
+    let app = App::counting(store.layer());
+    for key in ["k", "k", "k", ""] {
+        app.post(key).await;
+    }
+    store.set(Link::Down);
+    app.post("k").await;
+
+    let snapshot = recorder.snapshotter().snapshot().into_vec();
+    let count = |name: &str, label: &str| {
+        let mut counters = snapshot.iter().map(|(key, _, _, value)| (key.key(), value));
+        let found = counters
+            .find(|(key, _)| key.name() == name && key.labels().all(|l| l.value() == label));
+        found.map(|(_, value)| value)
+    };
+    for (name, label, expected) in [
+        ("idempotency_runs_total", "completed", 1),
+        ("idempotency_replays_total", "", 2),
+        ("idempotency_problems_total", "key-malformed", 1),
+        ("idempotency_problems_total", "store-unavailable", 1),
+        ("idempotency_store_errors_total", "claim", 1),
+    ] {
+        assert_eq!(
+            count(name, label),
+            Some(&DebugValue::Counter(expected)),
+            "{name}"
+        );
+    }
 }

@@ -8,14 +8,20 @@ use tower_http_idempotency::store::Store;
 use support::{App, as_user, by_user, request};
 
 #[cfg(any(feature = "postgres", feature = "redis"))]
+#[path = "../support/relay.rs"]
+mod relay;
+#[cfg(any(feature = "postgres", feature = "redis"))]
 #[path = "../support/servers.rs"]
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod memory;
+mod operators;
 #[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(all(feature = "postgres", feature = "redis"))]
+mod records;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "postgres")]

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use tower_http_idempotency::MemoryStore;
 use tower_http_idempotency::store::{Claim, Store};
+use tower_http_idempotency::{BoxStore, MemoryStore};
 
 #[tokio::test]
 async fn version_1_records_are_read() {
@@ -12,10 +12,10 @@ async fn version_1_records_are_read() {
             id: fields.next().unwrap().try_into().unwrap(),
             scope: None,
             fingerprint: fields.next().unwrap().try_into().unwrap(),
-            token: [0; _],
+            token: [0; 16],
             replaces: None,
             lease: Duration::ZERO,
-            retention: Duration::from_hours(1),
+            retention: Duration::from_secs(3600),
         };
         store.claim(&claim).await.unwrap();
         if let Some(outcome) = fields.next() {
@@ -28,4 +28,10 @@ async fn version_1_records_are_read() {
 #[tokio::test]
 async fn text_is_data() {
     crate::assert_text_is_data(MemoryStore::default()).await;
+}
+
+#[tokio::test]
+async fn operators_are_served() {
+    crate::operators::assert_all(MemoryStore::default()).await;
+    crate::operators::assert_all(BoxStore::new(MemoryStore::default())).await;
 }

@@ -2,12 +2,13 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use sqlx::PgPool;
+use sqlx::postgres::PgPoolOptions;
 use tower_http_idempotency::store::conformance;
 use tower_http_idempotency::{IdempotencyLayer, PostgresStore};
 
 use crate::eventually;
 use crate::servers::Postgres;
-use crate::support::{App, by_user};
+use crate::support::{App, by_user, post};
 
 pub(crate) async fn start_with(sql: &str) -> (Postgres, PostgresStore) {
     let postgres = Postgres::start();
@@ -26,6 +27,9 @@ async fn it_conforms_in_both_modes() {
     let (_postgres, store) = start_with("").await;
     conformance::run(&store).await;
     conformance::run(&store.clone().transactional()).await;
+    let own_table = store.clone().table("operators");
+    own_table.apply_schema().await.unwrap();
+    crate::operators::assert_all(own_table).await;
     crate::assert_text_is_data(store).await;
 }
 
@@ -86,5 +90,61 @@ async fn a_full_scope_or_table_refuses_new_keys_until_there_is_room() {
         postgres.sql("UPDATE idempotency_keys SET expires_at = now()");
         eventually("room", async || status().await == 200).await;
         postgres.sql("DELETE FROM idempotency_keys");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn the_table_and_its_schema_can_be_named() {
+    let (postgres, store) = start_with(r#"CREATE SCHEMA "My ""Shop""";"#).await;
+    let named = |table| store.clone().schema(r#"My "Shop""#).table(table);
+    let (applied, migrated) = (named("idempotency_keys"), named("Keys; --"));
+    applied.apply_schema().await.unwrap();
+    postgres.sql(&migrated.schema_sql());
+    migrated.apply_schema().await.unwrap();
+
+    let apps = [
+        App::counting(IdempotencyLayer::single_tenant(applied)),
+        App::counting(IdempotencyLayer::single_tenant(migrated.transactional())),
+    ];
+    for app in apps {
+        app.post("k").await.assert_fresh("run 1");
+        app.post("k").await.assert_replay("run 1");
+    }
+    assert_eq!(postgres.sql("SELECT count(*) FROM idempotency_keys"), "0");
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn leases_hold_while_handlers_have_the_whole_pool() {
+    let (postgres, _) = start_with("").await;
+    let pool = PgPoolOptions::new().max_connections(2);
+    let pool = pool.connect(&postgres.url()).await.unwrap();
+    let layer = IdempotencyLayer::single_tenant(PostgresStore::new(pool.clone()));
+    let resume = tokio::sync::watch::Sender::new(false);
+    let resumed = resume.subscribe();
+    let app = App::new(layer.lease(Duration::from_secs(6)), {
+        let pool = pool.clone();
+        move |_, _| {
+            let (pool, mut resumed) = (pool.clone(), resumed.clone());
+            async move {
+                let _connection = pool.acquire().await.unwrap();
+                resumed.wait_for(|resumed| *resumed).await.unwrap();
+            }
+        }
+    });
+    let mut running = Vec::new();
+    for key in ["a", "b", "c"] {
+        running.push(app.start(post(key)));
+        eventually("a handler", async || app.runs() == running.len()).await;
+    }
+    tokio::time::sleep(Duration::from_secs(8)).await;
+    assert_eq!((pool.size(), pool.num_idle()), (2, 0));
+    for key in ["a", "b", "c"] {
+        app.post(key).await.assert_problem(409, "in-progress");
+    }
+    resume.send_replace(true);
+    for handler in running {
+        handler.await.unwrap().assert_fresh("");
     }
 }

@@ -1,28 +1,27 @@
 use std::time::Duration;
 
 use axum::Extension;
-use redis::aio::ConnectionManagerConfig;
+use futures_util::future::join_all;
 use redis::cluster::ClusterClient;
 use tower_http_idempotency::store::conformance;
-use tower_http_idempotency::{IdempotencyLayer, NoEffect, RedisStore};
+use tower_http_idempotency::{IdempotencyLayer, NoEffect, RedisConnection, RedisStore};
 
 use crate::eventually;
+use crate::relay::Relay;
 use crate::servers::Redis;
-use crate::support::{App, by_user};
+use crate::support::{App, by_user, log, post};
 
-/// The client's own timeouts are short enough to trip on a loaded machine.
+/// The cluster client's own timeouts are short enough to trip on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-async fn connect(url: &str) -> redis::RedisResult<RedisStore> {
-    let config = ConnectionManagerConfig::new()
-        .set_response_timeout(Some(PATIENCE))
-        .set_connection_timeout(Some(PATIENCE));
-    let client = redis::Client::open(url)?;
-    RedisStore::new(client.get_connection_manager_with_config(config).await?).await
+type Store = RedisStore<RedisConnection>;
+
+async fn connect(url: &str) -> redis::RedisResult<Store> {
+    RedisStore::connect(redis::Client::open(url)?).await
 }
 
-async fn start(settings: &str) -> (Redis, RedisStore) {
-    let redis = Redis::start(settings);
+pub(crate) async fn start(settings: &str) -> (Redis, Store) {
+    let redis = Redis::start(&format!("--appendonly yes {settings}"));
     let store = connect(&redis.url()).await.unwrap();
     (redis, store)
 }
@@ -34,6 +33,7 @@ async fn it_conforms_on_both_protocols() {
     conformance::run(&store).await;
     let resp3 = connect(&format!("{}?protocol=resp3", redis.url())).await;
     conformance::run(&resp3.unwrap().scope_capacity(1 << 30)).await;
+    crate::operators::assert_all(store.clone().prefix("a*[b]?\\")).await;
     crate::assert_text_is_data(store).await;
     // Every key has an expiry.
     let keys = redis.cli("DBSIZE");
@@ -60,10 +60,22 @@ async fn it_conforms_on_a_cluster_and_spreads_over_it() {
     }
     assert!(nodes.iter().all(|node| node.cli("DBSIZE") != "0"));
     conformance::run(&store).await;
+    crate::operators::assert_all(store.clone().prefix("operators")).await;
     crate::assert_text_is_data(store).await;
 
+    nodes[1].cli("CONFIG SET appendonly no");
+    assert!(RedisStore::new(connection.clone()).await.is_err());
+    assert!(
+        RedisStore::new_accepting_data_loss(connection.clone())
+            .await
+            .is_ok()
+    );
     nodes[2].cli("CONFIG SET maxmemory-policy volatile-lru");
-    assert!(RedisStore::new(connection).await.is_err());
+    assert!(
+        RedisStore::new_accepting_data_loss(connection)
+            .await
+            .is_err()
+    );
 }
 
 #[tokio::test]
@@ -117,7 +129,8 @@ async fn a_corrupt_record_runs_nothing() {
 async fn at_maxmemory_it_replays_and_records_that_a_handler_ran() {
     let (redis, store) = start("").await;
     let redis = std::sync::Arc::new(redis);
-    let app = App::new(IdempotencyLayer::single_tenant(store), move |run, _| {
+    let layer = IdempotencyLayer::single_tenant(store);
+    let app = App::new(layer.clone(), move |run, _| {
         if run == 2 {
             redis.cli("CONFIG SET maxmemory 1");
         }
@@ -131,13 +144,15 @@ async fn at_maxmemory_it_replays_and_records_that_a_handler_ran() {
         .await
         .assert_problem(500, "response-not-stored");
     app.post("before").await.assert_replay("run 1");
+    assert_eq!(layer.erase_responses(None).await.unwrap(), 1);
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_scope_has_its_capacity_and_gets_room_back() {
     let (_redis, store) = start("").await;
-    let layer = by_user(store.scope_capacity(435 + 384));
+    // One key with its sealed response, and one without.
+    let layer = by_user(store.scope_capacity(463 + 384));
     let freeing = App::new(layer.clone(), async |_, _| Extension(NoEffect));
     for _ in 0..3 {
         assert_eq!(freeing.post_as("a", "1").await.status, 200);
@@ -164,15 +179,91 @@ async fn a_scope_has_its_capacity_and_gets_room_back() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn keys_survive_a_crash_only_with_the_append_only_file() {
-    for (settings, expected) in [(Redis::DURABLE, "run 1"), ("", "run 2")] {
-        let (mut redis, store) = start(settings).await;
-        let app = App::counting(IdempotencyLayer::single_tenant(store));
-        app.post("k").await;
-        redis.crash();
-        app.post("k").await.assert_problem(503, "store-unavailable");
-        redis.recover();
-        eventually("a reconnect", async || app.post("k").await.status == 200).await;
-        assert_eq!(app.post("k").await.body, expected);
+async fn a_server_that_would_forget_is_refused_unless_that_is_accepted() {
+    log();
+    let redis = Redis::start("");
+    let error = connect(&redis.url()).await.unwrap_err().to_string();
+    assert!(error.contains("appendonly yes") && error.contains("accepting_data_loss"));
+    let client = redis::Client::open(redis.url()).unwrap();
+    RedisStore::connect_accepting_data_loss(client)
+        .await
+        .unwrap();
+
+    redis.cli("CONFIG SET appendonly yes appendfsync no");
+    connect(&redis.url()).await.unwrap();
+    assert!(log().contains(r#"can lose the latest keys policy="no""#));
+    redis.cli("ACL SETUSER default -config");
+    connect(&redis.url()).await.unwrap();
+    assert!(log().contains("cannot read Redis's appendfsync"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn keys_survive_a_crash() {
+    let (mut redis, store) = start(Redis::DURABLE).await;
+    let app = App::counting(IdempotencyLayer::single_tenant(store));
+    app.post("k").await;
+    redis.crash();
+    app.post("k").await.assert_problem(503, "store-unavailable");
+    redis.recover();
+    eventually("a reconnect", async || app.post("k").await.status == 200).await;
+    app.post("k").await.assert_replay("run 1");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn late_replies_lock_no_key() {
+    const KEYS: usize = 7500;
+    let (redis, store) = start("").await;
+    // The script is loaded, so the late claims take effect.
+    let neighbour = App::counting(IdempotencyLayer::single_tenant(store));
+    neighbour.post("first").await;
+    let relay = Relay::to(redis.port).await;
+    let client = redis::Client::open(("127.0.0.1", relay.port)).unwrap();
+    let patient = RedisStore::connect(client.clone()).await.unwrap();
+    // redis-rs's own manager, which gives up after 500 ms.
+    let manager = client.get_connection_manager().await.unwrap();
+    let layer = IdempotencyLayer::single_tenant(RedisStore::new(manager).await.unwrap());
+    let app = App::counting(layer.clone());
+
+    relay.delay(Duration::from_millis(600));
+    let patient = App::counting(IdempotencyLayer::single_tenant(patient).store_timeout(PATIENCE));
+    patient.post("patient").await.assert_fresh("run 1");
+    let keys: Vec<_> = (0..KEYS).map(|key| key.to_string()).collect();
+    for batch in keys.chunks(1500) {
+        for reply in join_all(batch.iter().map(|key| app.start(post(key)))).await {
+            reply.unwrap().assert_problem(503, "store-unavailable");
+        }
+    }
+    relay.delay(Duration::ZERO);
+    layer.drain().await;
+    for batch in keys.chunks(100) {
+        join_all(batch.iter().map(|key| neighbour.post(key))).await;
+    }
+    assert_eq!((app.runs(), neighbour.runs()), (0, 1 + KEYS));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn it_leaves_a_demoted_or_silent_primary() {
+    for is_silent in [false, true] {
+        let ((old, _), (new, _)) = (start("").await, start("").await);
+        let relay = Relay::to(old.port).await;
+        let store = connect(&format!("redis://127.0.0.1:{}", relay.port)).await;
+        let app = App::counting(IdempotencyLayer::single_tenant(store.unwrap()));
+        app.post("before").await.assert_fresh("run 1");
+
+        // As when a name moves: only new connections reach the new primary.
+        relay.redirect(new.port);
+        if is_silent {
+            old.cli("CLIENT PAUSE 600000");
+        } else {
+            old.cli(&format!("REPLICAOF 127.0.0.1 {}", new.port));
+        }
+        eventually("the failover", async || {
+            app.post("after").await.status == 200
+        })
+        .await;
+        assert_eq!((app.runs(), new.cli("DBSIZE")), (2, "1".into()));
     }
 }

@@ -6,10 +6,15 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::Request;
 use axum::response::IntoResponse;
+use futures_util::future::join_all;
 use http::StatusCode;
-use tokio::sync::{Notify, mpsc};
-use tower_http_idempotency::{IdempotencyLayer, NoEffect, Transaction, TransactionalStore};
+use sqlx::AssertSqlSafe;
+use tokio::sync::{Barrier, Notify, mpsc};
+use tower_http_idempotency::{
+    Commit, IdempotencyLayer, IsolationLevel, NoEffect, Transaction, TransactionalStore,
+};
 
+use crate::eventually;
 use crate::servers::Postgres;
 use crate::support::{App, post};
 
@@ -121,7 +126,7 @@ async fn a_transaction_that_goes_silent_is_rolled_back_and_cannot_commit_later()
     let (app, mut starts, resume) = paused(layer.max_lease(Duration::from_secs(3)));
     let first = app.start(post("k"));
     starts.recv().await.unwrap();
-    crate::eventually("the lapse", async || app.post("k").await.status == 200).await;
+    eventually("the lapse", async || app.post("k").await.status == 200).await;
 
     resume.notify_one();
     first
@@ -130,4 +135,193 @@ async fn a_transaction_that_goes_silent_is_rolled_back_and_cannot_commit_later()
         .assert_problem(500, "commit-unconfirmed");
     app.post("k").await.assert_replay("run 2");
     assert_eq!(postgres.sql("SELECT run FROM effects"), "2");
+}
+
+async fn execute(transaction: &Transaction, sql: &str) -> sqlx::Result<()> {
+    let mut connection = transaction.connection().await?;
+    sqlx::raw_sql(AssertSqlSafe(sql))
+        .execute(&mut *connection)
+        .await?;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_handler_that_fails_half_way_commits_nothing_unless_it_says_so() {
+    let (postgres, layer) = start().await;
+    let app = App::new(layer, async |run, request| {
+        write(&transaction(request), run).await.unwrap();
+        match run {
+            1 => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+            2 => StatusCode::BAD_REQUEST.into_response(),
+            _ => (StatusCode::PAYMENT_REQUIRED, Extension(Commit)).into_response(),
+        }
+    });
+    for (status, replayed, effects) in [
+        (500, false, ""),
+        (400, false, ""),
+        (402, false, "3"),
+        (402, true, "3"),
+    ] {
+        let reply = app.post("k").await;
+        assert_eq!((reply.status, reply.replayed()), (status, replayed));
+        assert_eq!(postgres.sql("SELECT run FROM effects"), effects);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn hung_handlers_end_and_meanwhile_replays_do_not_wait() {
+    let (postgres, layer) = start().await;
+    // Long enough that no test of a replay outlasts it on a loaded machine.
+    let layer = layer.transaction_timeout(Duration::from_secs(10));
+    let healthy = App::counting(layer.clone());
+    healthy.post("done").await;
+    let hanging = App::new(layer.clone(), async |run, request| {
+        let transaction = transaction(request);
+        write(&transaction, run).await.unwrap();
+        let sleep = async move { execute(&transaction, "SELECT pg_sleep(600)").await };
+        match run % 3 {
+            0 => std::future::pending().await,
+            1 => drop(sleep.await),
+            // A task that outlives the handler, and keeps the connection.
+            _ => drop(tokio::spawn(sleep).await),
+        }
+    });
+
+    // sqlx's default pool has ten connections.
+    let keys: Vec<_> = (0..10).map(|key| key.to_string()).collect();
+    let hung: Vec<_> = keys.iter().map(|key| hanging.start(post(key))).collect();
+    eventually("ten handlers", async || hanging.runs() == 10).await;
+    healthy.post("done").await.assert_replay("run 1");
+    healthy.post("0").await.assert_problem(409, "in-progress");
+    for reply in join_all(hung).await {
+        reply.unwrap().assert_problem(500, "transaction-timeout");
+    }
+
+    // All ten connections are back, and all ten keys are free.
+    let barrier = Arc::new(Barrier::new(10));
+    let together = App::new(layer, move |_, _| {
+        let barrier = Arc::clone(&barrier);
+        async move { barrier.wait().await.is_leader().to_string() }
+    });
+    for reply in join_all(keys.iter().map(|key| together.post(key))).await {
+        assert_eq!(reply.status, 200);
+    }
+    assert_eq!(postgres.sql("SELECT run FROM effects"), "");
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn set_local_does_not_break_the_commit_and_holds_for_deferred_triggers() {
+    let (postgres, layer) = start().await;
+    postgres.sql(
+        "CREATE ROLE tenant; CREATE SCHEMA tenant AUTHORIZATION tenant;
+         CREATE TABLE tenant.idempotency_keys (LIKE idempotency_keys INCLUDING ALL);
+         SET ROLE tenant; SET search_path = tenant;
+         CREATE TABLE orders (n int); CREATE TABLE audit (who text);
+         CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM pg_sleep(0.6); INSERT INTO audit VALUES (current_user); RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON orders INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION audit()",
+    );
+    for (key, user) in [("a", "ROLE"), ("b", "SESSION AUTHORIZATION")] {
+        let app = App::new(layer.clone(), move |_, request| async move {
+            let sql = format!(
+                "SET LOCAL {user} tenant; SET LOCAL search_path = tenant;
+                 INSERT INTO orders VALUES (1); SET LOCAL statement_timeout = 500"
+            );
+            execute(&transaction(request), &sql).await.unwrap();
+        });
+        app.post(key).await.assert_fresh("");
+        app.post(key).await.assert_replay("");
+    }
+    assert_eq!(
+        postgres.sql("SELECT who FROM tenant.audit"),
+        "tenant\ntenant"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_handler_that_rolls_back_by_itself_is_not_recorded_as_a_success() {
+    let (_postgres, layer) = start().await;
+    let app = App::new(layer, async |_, request| {
+        execute(&transaction(request), "ROLLBACK").await.unwrap();
+    });
+    for _ in 0..2 {
+        app.post("k")
+            .await
+            .assert_problem(500, "commit-unconfirmed");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn the_isolation_level_can_be_set_and_unrelated_keys_do_not_conflict() {
+    let (_postgres, store) = crate::postgres::start_with("").await;
+    for (level, name) in [
+        (IsolationLevel::ReadCommitted, "read committed"),
+        (IsolationLevel::RepeatableRead, "repeatable read"),
+        (IsolationLevel::Serializable, "serializable"),
+    ] {
+        let store = store.clone().transactional().isolation(level);
+        tower_http_idempotency::store::conformance::run(&store).await;
+        let barrier = Arc::new(Barrier::new(8));
+        let app = App::new(IdempotencyLayer::single_tenant(store), move |_, request| {
+            let barrier = Arc::clone(&barrier);
+            async move {
+                barrier.wait().await;
+                let transaction = transaction(request);
+                let mut connection = transaction.connection().await.unwrap();
+                let show = sqlx::query_scalar::<_, String>("SHOW transaction_isolation");
+                show.fetch_one(&mut *connection).await.unwrap()
+            }
+        });
+        for round in 0..5 {
+            let requests = (0..8).map(|key| app.start(post(&format!("{name} {round} {key}"))));
+            for reply in join_all(requests).await {
+                reply.unwrap().assert_fresh(name);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_commit_whose_reply_is_late_is_unconfirmed_and_then_replayed() {
+    let (postgres, layer) = start().await;
+    postgres.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM pg_sleep(4); RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON effects INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION slow()",
+    );
+    let app = App::new(
+        layer.store_timeout(Duration::from_secs(3)),
+        async |run, request| {
+            write(&transaction(request), run).await.unwrap();
+        },
+    );
+    app.post("k")
+        .await
+        .assert_problem(500, "commit-unconfirmed");
+    eventually("the commit", async || app.post("k").await.replayed()).await;
+    assert_eq!(postgres.sql("SELECT run FROM effects"), "1");
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_short_store_timeout_does_not_keep_a_hung_statement_running() {
+    let (_postgres, layer) = start().await;
+    let layer = layer.store_timeout(Duration::from_millis(700));
+    let app = App::new(
+        layer.transaction_timeout(Duration::from_secs(1)),
+        async |run, request| {
+            if run == 1 {
+                let _ = execute(&transaction(request), "SELECT pg_sleep(600)").await;
+            }
+        },
+    );
+    eventually("a second run", async || app.post("k").await.status == 200).await;
 }

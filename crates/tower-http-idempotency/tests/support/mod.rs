@@ -2,8 +2,9 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::body::Body;
@@ -44,6 +45,12 @@ impl App {
     /// Answers "run 1", "run 2" and so on.
     pub(crate) fn counting(layer: IdempotencyLayer<impl Store>) -> Self {
         Self::new(layer, async |run, _| format!("run {run}"))
+    }
+
+    /// For a test with routes of its own, which counts no runs.
+    pub(crate) fn from_router(router: Router) -> Self {
+        let runs = Arc::default();
+        Self { router, runs }
     }
 
     pub(crate) fn runs(&self) -> usize {
@@ -87,6 +94,29 @@ pub(crate) fn request(method: &str, uri: &str, key: &str, body: impl Into<Body>)
     let builder = Request::builder().method(method).uri(uri);
     let builder = builder.header("idempotency-key", key.as_bytes());
     builder.body(body.into()).unwrap()
+}
+
+pub(crate) fn with_header(name: &'static str, value: &str, mut request: Request) -> Request {
+    request.headers_mut().insert(name, value.parse().unwrap());
+    request
+}
+
+/// All that this process has logged since the first call.
+pub(crate) fn log() -> String {
+    struct Writer;
+    impl io::Write for Writer {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            LOG.lock().unwrap().write(bytes)
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+    // Global, since a thread's own subscriber can miss call sites that other tests reach first.
+    let _ = tracing::subscriber::set_global_default(subscriber.with_writer(|| Writer).finish());
+    String::from_utf8_lossy(&LOG.lock().unwrap()).into_owned()
 }
 
 #[derive(Clone)]
@@ -147,9 +177,13 @@ impl Reply {
             Some("application/problem+json")
         );
 
-        let wait = matches!(status, 409 | 503).then_some("1");
-        assert_eq!(self.header("retry-after"), wait);
-        let retry = (name == "commit-unconfirmed").to_string();
+        let wait = self.header("retry-after");
+        if name == "store-full" {
+            assert!(wait.is_some());
+        } else {
+            assert_eq!(wait, matches!(status, 409 | 503).then_some("1"));
+        }
+        let retry = matches!(name, "commit-unconfirmed" | "transaction-timeout").to_string();
         let retry = (status == 500).then_some(retry.as_str());
         assert_eq!(self.header("x-should-retry"), retry);
     }

@@ -42,6 +42,10 @@ impl Process {
         Self(child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")))
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.0.id()
+    }
+
     pub(crate) fn kill(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -99,8 +103,11 @@ impl Redis {
     /// Three primaries, with a third of the slots each.
     pub(crate) fn cluster() -> [Self; 3] {
         let bus = [(); 3].map(|()| free_port());
-        let nodes =
-            bus.map(|bus| Self::start(&format!("--cluster-enabled yes --cluster-port {bus}")));
+        let nodes = bus.map(|bus| {
+            Self::start(&format!(
+                "--appendonly yes --cluster-enabled yes --cluster-port {bus}"
+            ))
+        });
         for (node, slots) in nodes.iter().zip(["0 5460", "5461 10922", "10923 16383"]) {
             node.cli(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
             node.cli(&format!(
@@ -139,7 +146,7 @@ impl Redis {
 }
 
 pub(crate) struct Postgres {
-    port: u16,
+    pub(crate) port: u16,
     folder: TempDir,
 }
 

@@ -31,11 +31,6 @@ impl Servers {
     /// An app on each store. `via` gives the port by which to reach a server's.
     pub(crate) async fn apps(&self, via: impl Fn(u16) -> u16) -> [(&'static str, Router); 3] {
         let redis = redis::Client::open(("127.0.0.1", via(self.redis.port))).unwrap();
-        let config = redis::aio::ConnectionManagerConfig::new().set_response_timeout(None);
-        let redis = redis
-            .get_connection_manager_with_config(config)
-            .await
-            .unwrap();
 
         let options: PgConnectOptions = self.postgres.url().parse().unwrap();
         let port = via(options.get_port());
@@ -43,7 +38,7 @@ impl Servers {
         let postgres = PostgresStore::new(pool.connect_with(options.port(port)).await.unwrap());
         postgres.apply_schema().await.unwrap();
         [
-            ("Redis", echo(RedisStore::new(redis).await.unwrap())),
+            ("Redis", echo(RedisStore::connect(redis).await.unwrap())),
             ("PostgreSQL", echo(postgres.clone())),
             ("Transactional", echo(postgres.transactional())),
         ]

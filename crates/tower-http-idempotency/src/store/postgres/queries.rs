@@ -1,80 +1,242 @@
-//! The statements on one record, for a pool or a transaction.
+//! The statements on records.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sqlx::PgExecutor;
+use sqlx::postgres::PgRow;
 use sqlx::postgres::types::PgInterval;
+use sqlx::{AssertSqlSafe, PgConnection, PgExecutor, PgPool, Row};
 
-use crate::store::{Claim, Claimed, Record, State, StoreError};
+use super::table::Table;
+use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, StoreError};
 
-/// Whether the claim won, then the fingerprint, token, lease and outcome of a record in its way.
-type Row = (bool, Column, Column, Option<bool>, Column);
-type Column = Option<Vec<u8>>;
+/// The state of a connection inside a transaction. `session.sql` reads it.
+#[derive(Clone, PartialEq)]
+pub(super) struct Session {
+    pub(super) transaction_id: Option<i64>,
+    settings: String,
+}
 
+const SESSION: &str = include_str!("session.sql");
+
+impl Session {
+    fn from_row(row: &PgRow) -> sqlx::Result<Option<Self>> {
+        let transaction_id = row.try_get("transaction_id")?;
+        let settings: Option<String> = row.try_get("settings")?;
+        Ok(settings.map(|settings| Self {
+            transaction_id,
+            settings,
+        }))
+    }
+
+    /// Also lifts the handler's `statement_timeout`, which was not meant for the commit.
+    pub(super) async fn read(connection: &mut PgConnection) -> sqlx::Result<Option<Self>> {
+        let sql = format!("SET LOCAL statement_timeout TO DEFAULT; SELECT {SESSION}");
+        let rows = sqlx::raw_sql(AssertSqlSafe(sql))
+            .fetch_all(connection)
+            .await?;
+        rows.first().map_or(Ok(None), Self::from_row)
+    }
+
+    pub(super) async fn restore(&self, connection: &mut PgConnection) -> sqlx::Result<()> {
+        // The server wrote this statement, and quoted its values.
+        let restore = sqlx::raw_sql(AssertSqlSafe(self.settings.as_str()));
+        restore.execute(connection).await.map(|_| ())
+    }
+}
+
+pub(super) struct ClaimOptions<'a> {
+    pub(super) metadata: &'a [u8],
+    pub(super) has_room: bool,
+    /// Whether to return a record that is in the way. Otherwise it counts as contention.
+    pub(super) read: bool,
+}
+
+/// Also returns the session in which a claim was won.
 pub(super) async fn claim(
     db: impl PgExecutor<'_>,
+    table: &Table,
     claim: &Claim,
-    has_room: bool,
-) -> Result<Claimed, StoreError> {
+    options: ClaimOptions<'_>,
+) -> Result<(Claimed, Option<Session>), StoreError> {
     let lock = i64::from_be_bytes(std::array::from_fn(|i| claim.id[i]));
-    let row: Row = sqlx::query_as(include_str!("claim.sql"))
+    let row = sqlx::query(table.sql(&CLAIM))
         .bind(claim.id)
         .bind(claim.scope)
-        .bind(claim.fingerprint)
+        .bind([&claim.fingerprint, options.metadata].concat())
         .bind(claim.token)
         .bind(claim.replaces)
         .bind(interval(claim.lease))
         .bind(interval(claim.retention))
-        .bind(has_room)
+        .bind(options.has_room)
         .bind(lock)
+        .bind(options.read)
         .fetch_one(db)
-        .await
-        .map_err(StoreError::unavailable)?;
-    match row {
-        (true, ..) => Ok(Claimed::Won),
-        (_, Some(fingerprint), Some(token), Some(leased), outcome) => {
-            let state = State::new(outcome.map(Bytes::from), leased);
-            Record::from_bytes(&fingerprint, &token, state).map(Claimed::Held)
+        .await;
+    let row = match row {
+        // Above `read committed`, this is how the loser of a race learns of the winner's commit.
+        Err(sqlx::Error::Database(error))
+            if error.code().as_deref() == Some(SERIALIZATION_FAILURE) =>
+        {
+            return Ok((Claimed::Contended, None));
         }
-        _ if has_room => Ok(Claimed::Contended),
-        _ => Err(StoreError::Full),
+        row => row.map_err(StoreError::unavailable)?,
+    };
+    if let Some(session) = Session::from_row(&row).map_err(StoreError::unavailable)? {
+        return Ok((Claimed::Won, Some(session)));
+    }
+    match entry(claim.into(), &row)? {
+        Some(entry) => Ok((Claimed::Held(entry.record), None)),
+        None if options.has_room => Ok((Claimed::Contended, None)),
+        None => Err(StoreError::Full),
     }
 }
 
-/// Sets the lease and the outcome of a record that `claim` still owns.
-///
-/// Expiry does not matter here: no one has taken the row, and a transaction may outlast it.
+static CLAIM: LazyLock<String> =
+    LazyLock::new(|| include_str!("claim.sql").replace("{session}", SESSION));
+const SERIALIZATION_FAILURE: &str = "40001";
+
+/// Which of its claim's records a write applies to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Only {
+    /// Without an outcome. Expiry does not matter, since no one has taken the row.
+    Open,
+    Lapsed,
+}
+
+/// Sets the lease and the outcome.
 pub(super) async fn update(
-    db: impl PgExecutor<'_>,
+    pool: &PgPool,
+    table: &Table,
     claim: &Claim,
+    only: Only,
     lease: Duration,
     outcome: Option<&[u8]>,
 ) -> Result<bool, StoreError> {
-    let update = sqlx::query(
-        "UPDATE idempotency_keys
-         SET leased_until = statement_timestamp() + $3,
-             expires_at = statement_timestamp() + $3 + $4,
-             outcome = $5
-         WHERE id = $1 AND token = $2 AND outcome IS NULL",
-    )
+    let update = sqlx::query(table.sql(
+        "UPDATE {table}
+         SET leased_until = statement_timestamp() + $4,
+             expires_at = statement_timestamp() + $4 + $5,
+             outcome = $6
+         WHERE id = $1 AND token = $2 AND outcome IS NULL
+           AND ($3 OR statement_timestamp() BETWEEN leased_until AND expires_at)",
+    ))
     .bind(claim.id)
     .bind(claim.token)
+    .bind(only == Only::Open)
     .bind(interval(lease))
     .bind(interval(claim.retention))
     .bind(outcome);
-    let done = update.execute(db).await.map_err(StoreError::unavailable)?;
+    let done = update
+        .execute(pool)
+        .await
+        .map_err(StoreError::unavailable)?;
     Ok(done.rows_affected() == 1)
 }
 
-pub(super) async fn release(db: impl PgExecutor<'_>, claim: &Claim) -> Result<(), StoreError> {
-    sqlx::query("DELETE FROM idempotency_keys WHERE id = $1 AND token = $2 AND outcome IS NULL")
-        .bind(claim.id)
-        .bind(claim.token)
-        .execute(db)
+pub(super) async fn delete(
+    pool: &PgPool,
+    table: &Table,
+    claim: &Claim,
+    only: Only,
+) -> Result<bool, StoreError> {
+    let delete = sqlx::query(table.sql(
+        "DELETE FROM {table} WHERE id = $1 AND token = $2 AND outcome IS NULL
+           AND ($3 OR statement_timestamp() BETWEEN leased_until AND expires_at)",
+    ))
+    .bind(claim.id)
+    .bind(claim.token)
+    .bind(only == Only::Open);
+    let done = delete
+        .execute(pool)
         .await
         .map_err(StoreError::unavailable)?;
-    Ok(())
+    Ok(done.rows_affected() == 1)
+}
+
+/// Stores the outcome in the transaction that made the row.
+///
+/// An `UPDATE` would search the index, and under `serializable` that makes transactions of
+/// unrelated keys conflict. An upsert does not.
+pub(super) async fn complete_in_transaction(
+    connection: &mut PgConnection,
+    table: &Table,
+    claim: &Claim,
+    outcome: &[u8],
+) -> sqlx::Result<bool> {
+    let upsert = sqlx::query(table.sql(
+        "INSERT INTO {table} AS held (id, scope, fingerprint, token, leased_until, expires_at, outcome)
+         VALUES ($1, $2, $3, $4, statement_timestamp(), statement_timestamp() + $5, $6)
+         ON CONFLICT (id) DO UPDATE
+         SET leased_until = excluded.leased_until, expires_at = excluded.expires_at,
+             outcome = excluded.outcome
+         WHERE held.token = excluded.token AND held.outcome IS NULL",
+    ))
+    .bind(claim.id)
+    .bind(claim.scope)
+    .bind(claim.fingerprint)
+    .bind(claim.token)
+    .bind(interval(claim.retention))
+    .bind(outcome);
+    Ok(upsert.execute(connection).await?.rows_affected() == 1)
+}
+
+pub(super) async fn find(
+    pool: &PgPool,
+    table: &Table,
+    id: RecordId,
+) -> Result<Option<Entry>, StoreError> {
+    let select = sqlx::query(table.sql(
+        "SELECT fingerprint, token, leased_until > statement_timestamp() AS leased, outcome
+         FROM {table} WHERE id = $1 AND expires_at > statement_timestamp()",
+    ));
+    let row = select.bind(id.id).fetch_optional(pool).await;
+    (row.map_err(StoreError::unavailable)?).map_or(Ok(None), |row| entry(id, &row))
+}
+
+pub(super) async fn list_lapsed(pool: &PgPool, table: &Table) -> Result<Vec<Entry>, StoreError> {
+    let select = sqlx::query(table.sql(
+        "SELECT id, scope, fingerprint, token, false AS leased, outcome FROM {table}
+         WHERE outcome IS NULL AND statement_timestamp() BETWEEN leased_until AND expires_at",
+    ));
+    let rows = select
+        .fetch_all(pool)
+        .await
+        .map_err(StoreError::unavailable)?;
+    // One corrupt row must not hide the others.
+    let readable = |row: &PgRow| {
+        let (id, scope) = (row.try_get("id").ok()?, row.try_get("scope").ok()?);
+        entry(RecordId { id, scope }, row).ok()?
+    };
+    Ok(rows.iter().filter_map(readable).collect())
+}
+
+pub(super) async fn erase(
+    pool: &PgPool,
+    table: &Table,
+    scope: Option<&Digest>,
+) -> Result<u64, StoreError> {
+    let update = sqlx::query(table.sql(
+        r"UPDATE {table} SET outcome = substring(outcome FOR 3) || '\x00'::bytea
+          WHERE scope IS NOT DISTINCT FROM $1 AND octet_length(outcome) > 4",
+    ));
+    let done = update.bind(scope).execute(pool).await;
+    Ok(done.map_err(StoreError::unavailable)?.rows_affected())
+}
+
+/// `None` if the row's columns of a record are null.
+fn entry(id: RecordId, row: &PgRow) -> Result<Option<Entry>, StoreError> {
+    let bytes = |name| {
+        row.try_get::<Option<&[u8]>, _>(name)
+            .map_err(StoreError::unavailable)
+    };
+    let (Some(fingerprint), Some(token)) = (bytes("fingerprint")?, bytes("token")?) else {
+        return Ok(None);
+    };
+    let leased = row.try_get("leased").map_err(StoreError::unavailable)?;
+    let state = State::new(bytes("outcome")?.map(Bytes::copy_from_slice), leased);
+    Entry::from_bytes(id, fingerprint, token, state).map(Some)
 }
 
 /// sqlx refuses a `Duration` that has nanoseconds. Ten years of microseconds fit with ease.

@@ -3,7 +3,7 @@ CREATE TABLE idempotency_keys (
     id           bytea PRIMARY KEY,
     -- A digest of the caller's identity. Null for a single tenant.
     scope        bytea,
-    -- The format version, then a digest of the request.
+    -- The format version, a digest of the request, then its time, route and request ID.
     fingerprint  bytea NOT NULL,
     token        bytea NOT NULL,
     leased_until timestamptz NOT NULL,

@@ -7,6 +7,8 @@ use std::time::Duration;
 use sqlx::PgPool;
 use tokio::time::{Instant, timeout};
 
+use super::pools::Pools;
+use super::table::Table;
 use crate::store::{Claim, RECORD_BYTES};
 
 const MIN_PAUSE: Duration = Duration::from_secs(1);
@@ -38,7 +40,7 @@ impl Sweeper {
         !full.contains(&None) && !full.contains(&claim.scope.map(Vec::from))
     }
 
-    pub(super) fn start_if_due(self: &Arc<Self>, pool: &PgPool, capacity: Capacity) {
+    pub(super) fn start_if_due(self: &Arc<Self>, pools: &Pools, table: &Table, capacity: Capacity) {
         let now = Instant::now();
         let mut state = self.state();
         if state.due.is_some_and(|due| now < due) {
@@ -47,9 +49,9 @@ impl Sweeper {
         state.due = Some(now + MAX_SWEEP);
         drop(state);
 
-        let (sweeper, pool) = (Arc::clone(self), pool.clone());
+        let (sweeper, pool, table) = (Arc::clone(self), pools.available().clone(), table.clone());
         tokio::spawn(timeout(MAX_SWEEP, async move {
-            let pause = sweeper.sweep(&pool, capacity).await;
+            let pause = sweeper.sweep(&pool, &table, capacity).await;
             let pause = pause.unwrap_or_else(|error| {
                 tracing::warn!(%error, "cannot sweep expired idempotency keys");
                 MIN_PAUSE
@@ -59,13 +61,18 @@ impl Sweeper {
     }
 
     /// Returns the pause before the next sweep.
-    async fn sweep(&self, pool: &PgPool, capacity: Capacity) -> sqlx::Result<Duration> {
-        while delete_expired(pool).await? == BATCH as u64 {}
+    async fn sweep(
+        &self,
+        pool: &PgPool,
+        table: &Table,
+        capacity: Capacity,
+    ) -> sqlx::Result<Duration> {
+        while delete_expired(pool, table).await? == BATCH as u64 {}
         if capacity == Capacity::default() {
             return Ok(MIN_PAUSE);
         }
         let start = Instant::now();
-        let full = full_scopes(pool, capacity).await?;
+        let full = full_scopes(pool, table, capacity).await?;
         self.state().full = full.into_iter().collect();
         // Measuring scans the table, so it gets at most a twentieth of the time.
         Ok(MIN_PAUSE.max(Instant::now().saturating_duration_since(start) * 20))
@@ -76,24 +83,28 @@ impl Sweeper {
     }
 }
 
-async fn delete_expired(pool: &PgPool) -> sqlx::Result<u64> {
-    let delete = sqlx::query(
-        "DELETE FROM idempotency_keys WHERE id = ANY (ARRAY(
-             SELECT id FROM idempotency_keys WHERE expires_at <= statement_timestamp()
+async fn delete_expired(pool: &PgPool, table: &Table) -> sqlx::Result<u64> {
+    let delete = sqlx::query(table.sql(
+        "DELETE FROM {table} WHERE id = ANY (ARRAY(
+             SELECT id FROM {table} WHERE expires_at <= statement_timestamp()
              ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))",
-    );
+    ));
     Ok(delete.bind(BATCH).execute(pool).await?.rows_affected())
 }
 
-async fn full_scopes(pool: &PgPool, capacity: Capacity) -> sqlx::Result<Vec<Option<Vec<u8>>>> {
-    sqlx::query_scalar(
+async fn full_scopes(
+    pool: &PgPool,
+    table: &Table,
+    capacity: Capacity,
+) -> sqlx::Result<Vec<Option<Vec<u8>>>> {
+    sqlx::query_scalar(table.sql(
         "WITH usage AS (
              SELECT scope, sum($1 + coalesce(octet_length(outcome), 0)) AS bytes
-             FROM idempotency_keys GROUP BY scope)
+             FROM {table} GROUP BY scope)
          SELECT scope FROM usage WHERE scope IS NOT NULL AND bytes + $1 > $3
          UNION ALL
          SELECT NULL FROM usage HAVING coalesce(sum(bytes), 0) + $1 > $2",
-    )
+    ))
     .bind(RECORD_BYTES as i64)
     .bind(capacity.total)
     .bind(capacity.scope)

@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::ops::DerefMut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::Extensions;
-use sqlx::{AssertSqlSafe, PgConnection, PgTransaction};
-use tokio::sync::{Mutex as AsyncMutex, MutexGuard as AsyncGuard};
+use sqlx::AssertSqlSafe;
 
-use super::{PostgresStore, queries};
-use crate::store::{Claim, Claimed, Store, StoreError, Token};
+use super::PostgresStore;
+use super::queries::{self, ClaimOptions};
+use super::transaction::{Transaction, idle_limit};
+use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, Store, StoreError, Token};
 
 /// A [`PostgresStore`] that lends each handler the [`Transaction`] holding its key.
 ///
@@ -20,10 +20,11 @@ use crate::store::{Claim, Claimed, Store, StoreError, Token};
 /// response, or not at all. After a crash or a panic nothing is left, and a repeat runs the handler
 /// again. So any effect outside the transaction, such as an email, is at-least-once.
 ///
-/// - The transaction commits whatever the response's status. To roll it back, mark the response
-///   [`NoEffect`](crate::NoEffect).
-/// - A failed statement aborts it. A 4xx response is then sent and not stored; any other becomes a
-///   500 that invites a repeat. To go on after a failure, use `begin()` for a savepoint.
+/// - The transaction commits if the status is below 400, or the response is marked
+///   [`Commit`](crate::Commit). Otherwise it rolls back, and the key is freed.
+/// - A failed statement aborts it. To go on after a failure, use `begin()` for a savepoint.
+/// - A handler has a [time limit](crate::IdempotencyLayer::transaction_timeout).
+/// - It may `SET LOCAL` its role, search path and timeouts.
 /// - A running handler holds one connection of the pool. It must not wait for a second one.
 /// - A request without a key has no transaction, so [require](crate::IdempotencyLayer::require_key)
 ///   one.
@@ -52,125 +53,173 @@ use crate::store::{Claim, Claimed, Store, StoreError, Token};
 #[derive(Clone)]
 pub struct TransactionalStore {
     store: PostgresStore,
-    open: Arc<Mutex<HashMap<Token, Transaction>>>,
+    isolation: Option<IsolationLevel>,
+    /// Each transaction, with the ID of its record.
+    open: Arc<Mutex<HashMap<Token, (Digest, Transaction)>>>,
 }
 
-/// A request extension: the transaction that holds the request's key. See [`TransactionalStore`].
-#[derive(Clone)]
-pub struct Transaction(Arc<AsyncMutex<Option<PgTransaction<'static>>>>);
-
-impl Transaction {
-    /// The connection that the transaction is open on. The layer commits; the handler must not.
-    ///
-    /// The lease cannot be renewed while the guard is held, so drop it before other slow work:
-    /// PostgreSQL rolls back a transaction that is idle for a whole lease.
-    ///
-    /// # Errors
-    ///
-    /// Once the handler has answered, and the transaction has ended.
-    pub async fn connection(&self) -> sqlx::Result<impl DerefMut<Target = PgConnection> + Send> {
-        AsyncGuard::try_map(self.0.lock().await, |open| open.as_deref_mut()).map_err(|_| {
-            sqlx::Error::InvalidArgument("the idempotency key's transaction has ended".into())
-        })
-    }
+/// One of PostgreSQL's isolation levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IsolationLevel {
+    /// `READ COMMITTED`
+    ReadCommitted,
+    /// `REPEATABLE READ`
+    RepeatableRead,
+    /// `SERIALIZABLE`
+    Serializable,
 }
 
 impl TransactionalStore {
     pub(super) fn new(store: PostgresStore) -> Self {
-        let open = Arc::default();
-        Self { store, open }
+        let (isolation, open) = (None, Arc::default());
+        Self {
+            store,
+            isolation,
+            open,
+        }
     }
 
-    fn open(&self) -> MutexGuard<'_, HashMap<Token, Transaction>> {
+    /// The isolation level of each transaction. The default is the database's.
+    ///
+    /// A serialization failure at the commit gives `commit-unconfirmed`, and a repeat runs again.
+    #[must_use]
+    pub fn isolation(mut self, level: IsolationLevel) -> Self {
+        self.isolation = Some(level);
+        self
+    }
+
+    fn open(&self) -> MutexGuard<'_, HashMap<Token, (Digest, Transaction)>> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes the transaction from the handler too, so a copy that it kept can write no more.
-    async fn take(&self, claim: &Claim) -> Option<PgTransaction<'static>> {
-        let transaction = self.open().remove(&claim.token)?;
-        transaction.0.lock().await.take()
+    fn transaction(&self, claim: &Claim) -> Option<Transaction> {
+        Some(self.open().get(&claim.token)?.1.clone())
     }
-}
 
-/// The lease of a transaction: the server ends it if its process goes silent for this long.
-fn idle_limit(lease: Duration) -> String {
-    // Zero would mean no limit.
-    let millis = lease.as_millis().clamp(1, i32::MAX as u128);
-    format!("SET LOCAL idle_in_transaction_session_timeout = {millis}")
+    fn begin_sql(&self, lease: Duration) -> AssertSqlSafe<String> {
+        let isolation = match self.isolation {
+            None => "",
+            Some(IsolationLevel::ReadCommitted) => " ISOLATION LEVEL READ COMMITTED",
+            Some(IsolationLevel::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
+            Some(IsolationLevel::Serializable) => " ISOLATION LEVEL SERIALIZABLE",
+        };
+        AssertSqlSafe(format!("BEGIN{isolation}; {}", idle_limit(lease)))
+    }
 }
 
 impl Store for TransactionalStore {
     const TRANSACTIONAL: bool = true;
 
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        self.claim_with_metadata(claim, &[]).await
+    }
+
+    async fn claim_with_metadata(
+        &self,
+        claim: &Claim,
+        metadata: &[u8],
+    ) -> Result<Claimed, StoreError> {
+        let PostgresStore { pools, table, .. } = &self.store;
         let has_room = self.store.has_room_for_key(claim);
-        let begin = AssertSqlSafe(format!("BEGIN; {}", idle_limit(claim.lease)));
-        let begun = self.store.pool.begin_with(begin).await;
-        let mut transaction = begun.map_err(StoreError::unavailable)?;
-        let claimed = queries::claim(&mut *transaction, claim, has_room).await?;
-        if let Claimed::Won = claimed {
-            let transaction = Transaction(Arc::new(AsyncMutex::new(Some(transaction))));
-            self.open().insert(claim.token, transaction);
+        // Read outside a transaction, so that a replay does not wait for a handler's connection.
+        if let Some(Entry { record, .. }) = self.find(&claim.into()).await? {
+            let is_replaced = record.state == State::Lapsed && claim.replaces == Some(record.token);
+            if !is_replaced {
+                return Ok(Claimed::Held(record));
+            }
         }
-        Ok(claimed)
+        if !has_room {
+            return Err(StoreError::Full);
+        }
+        if pools.is_shared_busy() && self.open().values().any(|(id, _)| *id == claim.id) {
+            return Ok(Claimed::Contended);
+        }
+
+        let begun = pools.shared.begin_with(self.begin_sql(claim.lease)).await;
+        let mut transaction = begun.map_err(StoreError::unavailable)?;
+        let options = ClaimOptions {
+            metadata,
+            has_room,
+            read: false,
+        };
+        let (claimed, session) = queries::claim(&mut *transaction, table, claim, options).await?;
+        if let Some(session) = session {
+            let transaction = Transaction::new(transaction, session);
+            self.open().insert(claim.token, (claim.id, transaction));
+            return Ok(claimed);
+        }
+        // The key's first run may have committed while this one waited for a connection.
+        transaction
+            .rollback()
+            .await
+            .map_err(StoreError::unavailable)?;
+        let found = self.find(&claim.into()).await?;
+        Ok(found.map_or(claimed, |entry| Claimed::Held(entry.record)))
     }
 
     async fn renew(&self, claim: &Claim, lease: Duration) -> Result<bool, StoreError> {
-        let Some(transaction) = self.open().get(&claim.token).cloned() else {
-            return Ok(false);
-        };
-        // While the handler has the connection, its own statements keep the transaction alive.
-        let Ok(mut open) = transaction.0.try_lock() else {
-            return Ok(true);
-        };
-        let Some(connection) = open.as_deref_mut() else {
-            return Ok(false);
-        };
-        let renewal = sqlx::raw_sql(AssertSqlSafe(idle_limit(lease)));
-        let renewed = renewal.execute(connection).await;
-        renewed.map(|_| true).map_err(StoreError::unavailable)
+        match self.transaction(claim) {
+            Some(transaction) => transaction
+                .renew(lease)
+                .await
+                .map_err(StoreError::unavailable),
+            None => Ok(false),
+        }
     }
 
     async fn complete(&self, claim: &Claim, outcome: Bytes) -> Result<bool, StoreError> {
         self.store.check_room_for(&outcome, claim)?;
-        let Some(mut transaction) = self.take(claim).await else {
+        let Some(transaction) = self.transaction(claim) else {
             return Ok(false);
         };
-        // This fails in an aborted transaction, where COMMIT would roll back and report success.
-        let stored =
-            queries::update(&mut *transaction, claim, Duration::ZERO, Some(&outcome)).await;
-        if let Ok(true) = stored {
-            let committed = transaction.commit().await;
-            committed.map_err(StoreError::unavailable)?;
+        let committed = transaction.commit(&self.store.table, claim, &outcome).await;
+        if let Ok(true) = committed {
+            self.open().remove(&claim.token);
         } else {
-            // Waited for, so that an immediate repeat finds the key free. It cannot commit anyway.
-            let _ = transaction.rollback().await;
+            // Waited for, so that an immediate repeat finds the key free.
+            self.release(claim).await?;
         }
-        stored
+        committed.map_err(StoreError::unavailable)
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        match self.take(claim).await {
-            Some(open) => open.rollback().await.map_err(StoreError::unavailable),
-            None => Ok(()),
+        if let Some(transaction) = self.transaction(claim) {
+            // In a task, so that a short `store_timeout` cannot cut every attempt off half-way.
+            let rolled_back = tokio::spawn(transaction.roll_back(Arc::clone(&self.store.pools)));
+            let rolled_back = rolled_back.await.map_err(StoreError::unavailable)?;
+            rolled_back.map_err(StoreError::unavailable)?;
+            // Only now, so that a call that fails or is dropped can be repeated.
+            self.open().remove(&claim.token);
         }
+        Ok(())
     }
 
     fn lend(&self, claim: &Claim, extensions: &mut Extensions) {
-        if let Some(transaction) = self.open().get(&claim.token) {
-            extensions.insert(transaction.clone());
+        if let Some(transaction) = self.transaction(claim) {
+            extensions.insert(transaction);
         }
+    }
+
+    async fn find(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        self.store.find(id).await
+    }
+
+    async fn list_lapsed(&self) -> Result<Vec<Entry>, StoreError> {
+        self.store.list_lapsed().await
+    }
+
+    async fn settle(&self, claim: &Claim, outcome: Option<Bytes>) -> Result<bool, StoreError> {
+        self.store.settle(claim, outcome).await
+    }
+
+    async fn erase(&self, scope: Option<&Digest>) -> Result<u64, StoreError> {
+        self.store.erase(scope).await
     }
 }
 
 impl fmt::Debug for TransactionalStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_tuple("TransactionalStore").field(&self.store)).finish()
-    }
-}
-
-impl fmt::Debug for Transaction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transaction").finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@
 local record, usage = KEYS[1], KEYS[2]
 local operation, token, value, replaces = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local lease, retention = tonumber(ARGV[5]), tonumber(ARGV[6])
-local size, capacity = tonumber(ARGV[7]), usage and tonumber(ARGV[8])
+local size, only_lapsed, capacity = tonumber(ARGV[7]), ARGV[8] == '1', usage and tonumber(ARGV[9])
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -84,15 +84,31 @@ local function save(...)
   redis.call('PEXPIREAT', record, expires)
 end
 
+local leased = exists and now < leased_until
+local lapsed = exists and not leased and not outcome
+local entry = exists and { fingerprint, owner, leased and 1 or 0, outcome }
+
 if operation == 'claim' then
-  if exists then
-    local leased = now < leased_until
-    if outcome or leased or owner ~= replaces then
-      return { fingerprint, owner, leased and 1 or 0, outcome }
-    end
+  if exists and not (lapsed and owner == replaces) then
+    return entry
   end
   return save('fingerprint', value, 'token', token)
-elseif owner ~= token or outcome then
+elseif operation == 'find' then
+  return entry
+elseif operation == 'find-lapsed' then
+  return lapsed and entry
+elseif operation == 'erase' then
+  if not outcome or #outcome <= 4 then
+    return 0
+  end
+  -- Past maxmemory, Redis allows a deletion, and then any write after it.
+  redis.call('HDEL', record, 'outcome')
+  redis.call('HSET', record, 'outcome', outcome:sub(1, 3) .. '\0', 'size', size)
+  if usage and old_bucket and redis.call('HEXISTS', usage, old_bucket) == 1 then
+    redis.call('HINCRBY', usage, old_bucket, size - old_size)
+  end
+  return 1
+elseif owner ~= token or outcome or (only_lapsed and leased) then
   return 0
 elseif operation == 'renew' then
   return save() or 1

@@ -1,0 +1,65 @@
+//! What a record says in clear about its request, for an operator.
+//!
+//! ```text
+//! metadata = milliseconds:u64 length:u8 route request_id
+//! ```
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use axum::extract::MatchedPath;
+use bytes::{Buf, BufMut};
+use http::HeaderName;
+use http::request::Parts;
+use memchr::memmem;
+
+const MAX_ROUTE_BYTES: usize = u8::MAX as usize;
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// A shorter key can be found by trial anyway, and occurs in request IDs by chance.
+const MIN_SECRET_KEY_BYTES: usize = 8;
+
+pub(crate) struct Metadata {
+    pub(crate) started_at: SystemTime,
+    pub(crate) route: String,
+    pub(crate) request_id: Option<String>,
+}
+
+/// The route is the method and axum's pattern, never the path, which may hold a caller's data.
+pub(crate) fn encode(head: &Parts, id_header: &HeaderName, key: &[u8], now: SystemTime) -> Vec<u8> {
+    let request_id = head.headers.get(id_header).and_then(|id| id.to_str().ok());
+    // Some clients use one value for both, and the key would open the sealed response.
+    let shows_key = |id| key.len() >= MIN_SECRET_KEY_BYTES && memmem::find(id, key).is_some();
+    let request_id = (request_id.map(str::as_bytes))
+        .filter(|id| id.len() <= MAX_REQUEST_ID_BYTES && !shows_key(id))
+        .unwrap_or_default();
+
+    let mut out = Vec::with_capacity(128);
+    out.put_u64(
+        now.duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis() as u64,
+    );
+    out.put_u8(0);
+    let route_start = out.len();
+    out.put_slice(head.method.as_str().as_bytes());
+    if let Some(pattern) = head.extensions.get::<MatchedPath>() {
+        out.put_u8(b' ');
+        out.put_slice(pattern.as_str().as_bytes());
+    }
+    out.truncate(route_start + MAX_ROUTE_BYTES);
+    out[route_start - 1] = (out.len() - route_start) as u8;
+    out.put_slice(request_id);
+    out
+}
+
+pub(crate) fn decode(mut input: &[u8]) -> Option<Metadata> {
+    let started_at = UNIX_EPOCH.checked_add(Duration::from_millis(input.try_get_u64().ok()?))?;
+    let length = input.try_get_u8().ok()?;
+    let (route, request_id) = input.split_at_checked(length.into())?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Some(Metadata {
+        started_at,
+        route: text(route),
+        request_id: (!request_id.is_empty()).then(|| text(request_id)),
+    })
+}

@@ -1,0 +1,50 @@
+//! Processes with different secrets or format versions on one store.
+
+use crate::faulty::Faulty;
+use crate::layer;
+use crate::support::{App, request};
+
+const OLD: &str = "an earlier secret";
+const NEW: &str = "the current secret";
+
+#[tokio::test]
+async fn a_record_is_read_under_any_known_secret_and_in_either_version() {
+    let store = Faulty::new();
+    let writers = [
+        store.layer(),
+        store.layer().secret(OLD),
+        store.layer().secret(NEW),
+        store.layer().secret(OLD).write_version_1(true),
+    ];
+    for (key, writer) in ["a", "b", "c", "d"].into_iter().zip(writers) {
+        App::counting(writer).post(key).await;
+        for write_version_1 in [false, true] {
+            let reader = store.layer().secret(NEW).accept_secret(OLD);
+            let reader = App::counting(reader.write_version_1(write_version_1));
+            reader.post(key).await.assert_replay("run 1");
+            let other = reader
+                .send(request("POST", "/payments", key, "other"))
+                .await;
+            other.assert_problem(422, "key-reused");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_secret_is_not_blamed_on_the_client() {
+    let store = Faulty::new();
+    App::counting(store.layer().secret(OLD)).post("k").await;
+    for reader in [store.layer(), store.layer().secret(NEW).rerun_unknown(true)] {
+        let reader = App::counting(reader);
+        for body in ["pay", "other"] {
+            let reply = reader.send(request("POST", "/payments", "k", body)).await;
+            reply.assert_problem(500, "record-unreadable");
+        }
+    }
+}
+
+#[test]
+#[should_panic = "a secret must have at least 16 bytes, not 0"]
+fn an_empty_secret_is_refused() {
+    let _ = layer().secret("");
+}

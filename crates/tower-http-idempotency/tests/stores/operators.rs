@@ -1,0 +1,127 @@
+//! What an operator does, for any store that starts empty.
+
+use std::time::{Duration, SystemTime};
+
+use axum::Router;
+use axum::routing::post;
+use http::{Response, StatusCode};
+use tower_http_idempotency::store::Store;
+use tower_http_idempotency::{IdempotencyLayer, KeyState, RecordId};
+
+use crate::support::{App, as_user, by_user, request, with_header};
+
+pub(crate) async fn assert_all(store: impl Store + Clone) {
+    let scoped = by_user(store.clone()).secret("a secret of the server's");
+    unknown_outcomes_are_listed_and_settled(&scoped).await;
+    a_request_id_that_holds_the_key_is_not_stored(&scoped).await;
+    erasing_keeps_keys_and_other_scopes(&scoped, &IdempotencyLayer::single_tenant(store)).await;
+}
+
+async fn unknown_outcomes_are_listed_and_settled(layer: &IdempotencyLayer<impl Store>) {
+    let route = post(async |body: String| assert!(body.is_empty(), "a bug in the handler"));
+    let broken = App::from_router(
+        Router::new()
+            .route("/cards/{number}", route)
+            .layer(layer.clone()),
+    );
+    let healthy = App::counting(layer.clone());
+    // Many callers, so that on a cluster every node has some.
+    let pay = |user: usize| {
+        let request = request("POST", "/cards/4242?cvc=1", "order-1", "pay");
+        as_user(
+            &user.to_string(),
+            with_header("x-request-id", &format!("req-{user}"), request),
+        )
+    };
+    let start = SystemTime::now() - Duration::from_secs(1);
+    for user in 0..20 {
+        broken
+            .send(pay(user))
+            .await
+            .assert_problem(500, "outcome-unknown");
+    }
+
+    let unknown = layer.unknown_outcomes().await.unwrap();
+    assert_eq!(unknown.len(), 20);
+    assert!(unknown.is_sorted_by_key(|key| key.started_at));
+    let [applied, not_applied] = ["0", "1"].map(|user| {
+        let id = RecordId::scoped(user, "\"order-1\"");
+        assert_eq!(id.to_string().parse::<RecordId>().unwrap(), id);
+        let key = unknown.iter().find(|key| key.id == id).unwrap();
+        assert_eq!(
+            (key.state, key.route.as_deref()),
+            (KeyState::Unknown, Some("POST /cards/{number}"))
+        );
+        assert_eq!(key.request_id, Some(format!("req-{user}")));
+        assert!((start..SystemTime::now()).contains(&key.started_at.unwrap()));
+        key
+    });
+
+    let receipt = Response::builder().status(201).body("receipt").unwrap();
+    assert!(layer.settle_applied(applied, receipt).await.unwrap());
+    assert!(!layer.settle_not_applied(applied).await.unwrap());
+    healthy.send(pay(0)).await.assert_replay("receipt");
+    let found = layer.lookup(&applied.id).await.unwrap().unwrap();
+    assert_eq!(found.state, KeyState::Completed(StatusCode::CREATED));
+
+    assert!(layer.settle_not_applied(not_applied).await.unwrap());
+    assert!(layer.lookup(&not_applied.id).await.unwrap().is_none());
+    // What was learned of the first run says nothing of the second.
+    broken.send(pay(1)).await;
+    assert!(!layer.settle_not_applied(not_applied).await.unwrap());
+    let second = layer.lookup(&not_applied.id).await.unwrap().unwrap();
+    assert!(layer.settle_not_applied(&second).await.unwrap());
+    healthy.send(pay(1)).await.assert_fresh("run 1");
+    assert_eq!(layer.unknown_outcomes().await.unwrap().len(), 18);
+}
+
+async fn a_request_id_that_holds_the_key_is_not_stored(layer: &IdempotencyLayer<impl Store>) {
+    let key = "3f2c9a1e-5b7d";
+    let request = with_header(
+        "x-request-id",
+        &format!("req-{key}"),
+        request("POST", "/4242", key, ""),
+    );
+    App::counting(layer.clone())
+        .send(as_user("a", request))
+        .await;
+    let found = layer
+        .lookup(&RecordId::scoped("a", key))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        (found.request_id, found.route.as_deref()),
+        (None, Some("POST"))
+    );
+}
+
+async fn erasing_keeps_keys_and_other_scopes<St: Store>(
+    scoped: &IdempotencyLayer<St>,
+    single: &IdempotencyLayer<St>,
+) {
+    let (app, single_app) = (App::counting(scoped.clone()), App::counting(single.clone()));
+    for user in ["leaving", "staying"] {
+        app.post_as(user, "k").await;
+    }
+    single_app.post("k").await;
+
+    assert_eq!(scoped.erase_responses(Some(b"leaving")).await.unwrap(), 1);
+    app.post_as("leaving", "k")
+        .await
+        .assert_problem(500, "response-not-stored");
+    single_app.post("k").await.assert_replay("run 1");
+
+    assert_eq!(single.erase_responses(None).await.unwrap(), 1);
+    single_app
+        .post("k")
+        .await
+        .assert_problem(500, "response-not-stored");
+    app.post_as("staying", "k").await.assert_replay("run 2");
+    let found = single
+        .lookup(&RecordId::single_tenant("k"))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(found.state, KeyState::Completed(StatusCode::OK));
+}
