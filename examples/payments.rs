@@ -1,60 +1,164 @@
-//! Both halves surviving a lost response: the client repeats a POST, and the server charges once.
+//! Two ways to lose the answer to a payment, and one charge each time.
 //!
-//! `cargo run --example payments` needs no set-up. It exits non-zero if the outcome is wrong.
+//! 1. The network loses the response. The client repeats the POST, and gets a replay.
+//! 2. The server dies in the handler. An operator finds the unknown outcome, and settles it.
+//!
+//! `cargo run --example payments` needs no set-up. It exits non-zero if an outcome is wrong.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Mutex;
+use std::time::Duration;
 
 use axum::{Router, routing::post};
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::{HeaderMap, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::io::{self, AsyncReadExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
 use tower::{BoxError, ServiceBuilder};
 use tower_http_idempotency::{IdempotencyLayer, MemoryStore};
 use tower_http_retry::{Report, RetryLayer};
 
-static CHARGES: AtomicU32 = AtomicU32::new(0);
+/// The request ID of each charge. Its place, from 1, is the number of its receipt.
+static LEDGER: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-async fn charge(amount: String) -> (StatusCode, String) {
-    let number = CHARGES.fetch_add(1, Ordering::SeqCst) + 1;
-    println!("server:  charged {amount}");
-    (StatusCode::CREATED, format!("receipt {number}"))
+async fn charge(headers: HeaderMap, amount: String) -> (StatusCode, String) {
+    let request_id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
+    let mut ledger = LEDGER.lock().unwrap();
+    ledger.push(request_id.unwrap_or_default().into());
+    println!("server:   charged {amount}");
+    (StatusCode::CREATED, format!("receipt {}", ledger.len()))
 }
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
+    // Stands for Redis or PostgreSQL, which outlive a server. The lease is short to be quick.
+    let store = MemoryStore::default();
+    let layer = || IdempotencyLayer::single_tenant(store.clone()).lease(Duration::from_millis(300));
+
     let app = Router::new()
         .route("/payments", post(charge))
-        .layer(IdempotencyLayer::single_tenant(MemoryStore::default()));
-    let server = TcpListener::bind("127.0.0.1:0").await?;
+        .layer(layer());
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let server = listener.local_addr()?;
+    tokio::spawn(axum::serve(listener, app).into_future());
+
+    a_response_is_lost(server).await?;
+    println!();
+    a_server_dies_in_its_handler(layer()).await?;
+    an_operator_settles_it(server, layer()).await
+}
+
+async fn a_response_is_lost(server: SocketAddr) -> Result<(), BoxError> {
     let network = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}/payments", network.local_addr()?);
-    tokio::spawn(lose_the_first_response(network, server.local_addr()?));
-    tokio::spawn(axum::serve(server, app).into_future());
+    tokio::spawn(lose_the_first_response(network, server));
 
-    // The layer adds the key itself. Without this declaration it would not repeat the POST.
-    let client = ServiceBuilder::new()
-        .layer(RetryLayer::builder().upstream_deduplicates(true).build())
-        .service(Client::builder(TokioExecutor::new()).build_http());
-    let request = Request::post(url).body(Full::<Bytes>::from("19.99 EUR"))?;
-    let (head, body) = client.oneshot(request).await?.into_parts();
-
-    let receipt = body.collect().await?.to_bytes();
+    // The retry layer adds the key itself.
+    let (head, receipt) = send(Request::post(url).body("19.99 EUR".into())?)
+        .await?
+        .into_parts();
     let attempts = head.extensions.get().map_or(1, Report::attempts);
     let replayed = head.headers.contains_key("idempotent-replayed");
-    let charges = CHARGES.load(Ordering::SeqCst);
-    println!(
-        "client:  {} with {receipt:?} after {attempts} attempts",
-        head.status
-    );
-    println!("result:  {charges} charge; response replayed: {replayed}");
+    let charges = LEDGER.lock().unwrap().len();
+    println!("result:   {charges} charge after {attempts} attempts; response replayed: {replayed}");
 
     assert_eq!((attempts, charges, replayed), (2, 1, true));
     assert_eq!(receipt, "receipt 1");
     Ok(())
+}
+
+/// This client keeps its own key, so that it can ask again much later.
+fn order(server: SocketAddr) -> http::Result<Request<Full<Bytes>>> {
+    Request::post(format!("http://{server}/payments"))
+        .header("idempotency-key", "0b1c7f52-6d0e-4a43-9f3b-52c1e8a7d904")
+        .header("x-request-id", "req-77")
+        .body("5.00 EUR".into())
+}
+
+/// A runtime of its own stands for the process: shutting it down ends every task where it is.
+async fn a_server_dies_in_its_handler(
+    layer: IdempotencyLayer<MemoryStore>,
+) -> Result<(), BoxError> {
+    static CHARGED: Notify = Notify::const_new();
+    let charge_and_stall = async |headers, amount| {
+        charge(headers, amount).await;
+        CHARGED.notify_one();
+        std::future::pending::<()>().await
+    };
+    let app = Router::new()
+        .route("/payments", post(charge_and_stall))
+        .layer(layer);
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let request = order(listener.local_addr()?)?;
+    let process = tokio::runtime::Runtime::new()?;
+    process.spawn(axum::serve(listener, app).into_future());
+
+    let call = tokio::spawn(
+        Client::builder(TokioExecutor::new())
+            .build_http()
+            .request(request),
+    );
+    CHARGED.notified().await;
+    process.shutdown_background();
+    assert!(call.await?.is_err());
+    println!("server:   died before it answered");
+    Ok(())
+}
+
+async fn an_operator_settles_it(
+    server: SocketAddr,
+    layer: IdempotencyLayer<MemoryStore>,
+) -> Result<(), BoxError> {
+    // The repeat reaches another server, and gets 409 until the dead one's lease has ended.
+    let repeat = send(order(server)?).await?;
+    assert_eq!(repeat.headers()["idempotency-problem"], "outcome-unknown");
+
+    for key in layer.unknown_outcomes().await? {
+        let (route, request_id) = (key.route.as_deref(), key.request_id.as_deref());
+        println!(
+            "operator: unknown outcome of {} to {}",
+            request_id.unwrap_or("?"),
+            route.unwrap_or("?")
+        );
+        let entry = LEDGER
+            .lock()
+            .unwrap()
+            .iter()
+            .position(|id| Some(id.as_str()) == request_id);
+        if let Some(index) = entry {
+            println!("operator: it is in the ledger, so settling it as applied");
+            let receipt = Response::builder().status(StatusCode::CREATED);
+            layer
+                .settle_applied(&key, receipt.body(format!("receipt {}", index + 1))?)
+                .await?;
+        } else {
+            layer.settle_not_applied(&key).await?;
+        }
+    }
+
+    let repeat = send(order(server)?).await?;
+    assert_eq!(repeat.status(), StatusCode::CREATED);
+    assert_eq!(repeat.body(), "receipt 2");
+    assert_eq!(LEDGER.lock().unwrap().len(), 2);
+    println!("result:   1 charge, and the client has its receipt");
+    Ok(())
+}
+
+async fn send(request: Request<Full<Bytes>>) -> Result<Response<Bytes>, BoxError> {
+    // Without this declaration the retry layer would not repeat a POST.
+    let client = ServiceBuilder::new()
+        .layer(RetryLayer::builder().upstream_deduplicates(true).build())
+        .service(Client::builder(TokioExecutor::new()).build_http());
+    let (head, body) = client.oneshot(request).await?.into_parts();
+    let body = body.collect().await?.to_bytes();
+    match head.headers.get("idempotency-problem") {
+        Some(problem) => println!("client:   {} with {problem:?}", head.status),
+        None => println!("client:   {} with {body:?}", head.status),
+    }
+    Ok(Response::from_parts(head, body))
 }
 
 /// A relay that hangs up on its first client as soon as the server starts to answer.
@@ -64,7 +168,7 @@ async fn lose_the_first_response(listener: TcpListener, server: SocketAddr) -> i
         let (mut answer, mut upstream) = TcpStream::connect(server).await?.into_split();
         tokio::select! {
             _ = io::copy(&mut client, &mut upstream) => {}
-            _ = answer.read_u8() => println!("network: lost the response"),
+            _ = answer.read_u8() => println!("network:  lost the response"),
         }
     }
     let (mut client, _) = listener.accept().await?;
