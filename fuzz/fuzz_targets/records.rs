@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| fuzz::run(case(Input(data))));
 async fn case(mut input: Input<'_>) {
     let rerun_unknown = input.pick(&[false, true]);
     let store = Damaged {
-        fingerprint_flip: input.pick(&[None, Some(0), Some(32)]),
+        fingerprint_flip: input.pick(&[None, Some(0), Some(1), Some(32)]),
         has_own_token: input.pick(&[false, true]),
         outcome: Bytes::copy_from_slice(input.0),
     };

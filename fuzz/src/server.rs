@@ -35,6 +35,12 @@ impl<St: Store> Server<St> {
 
     /// Sends a keyed POST, and reads the whole response.
     pub async fn post(&self, key: &HeaderValue, body: &'static str) -> Response<Bytes> {
+        let request = Request::post("/").header("idempotency-key", key);
+        self.send(request.body(body.into()).unwrap()).await
+    }
+
+    /// Sends any request, and reads the whole response.
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Response<Bytes> {
         let runs = self.runs.clone();
         let handler = service_fn(move |_| {
             let run = runs.fetch_add(1, Ordering::Relaxed);
@@ -42,8 +48,6 @@ impl<St: Store> Server<St> {
                 run.to_string(),
             ))))
         });
-        let request = Request::post("/").header("idempotency-key", key);
-        let request = request.body(Full::<Bytes>::from(body)).unwrap();
         let Ok(response) = self.layer.layer(handler).oneshot(request).await;
         let (head, body) = response.into_parts();
         Response::from_parts(head, body.collect().await.unwrap().to_bytes())
