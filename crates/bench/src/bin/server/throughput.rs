@@ -5,17 +5,20 @@ use std::time::Instant;
 use axum::Router;
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderMap, Response};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use tokio::runtime::{Builder, Handle};
 
-use crate::{PAYMENT, cpu_time, in_memory, keyed, median, micros_each, new_key, payments, table};
+use crate::{cpu_time, in_memory, keyed, median, micros_each, new_key, payments, table};
 
 const ROUNDS: usize = 31;
-const REQUESTS: usize = 3200;
+
+/// A name, the bytes of JSON in a request, and the requests in a round.
+const SIZES: [(&str, usize, usize); 2] = [("1 KiB", 1 << 10, 3200), ("1 MiB", 1 << 20, 64)];
 
 struct Target {
     name: &'static str,
@@ -28,6 +31,7 @@ struct Target {
 
 pub(crate) async fn run() {
     let columns = [
+        "JSON",
         "Connections",
         "Server",
         "Requests/s",
@@ -36,14 +40,20 @@ pub(crate) async fn run() {
         "Share of bare, by CPU",
     ];
     table("Throughput of first uses", &columns);
-    for connections in [1, 64] {
+    let cases = SIZES.into_iter().flat_map(|size| [(size, 1), (size, 64)]);
+    for ((size, bytes, requests), connections) in cases {
+        let load = Load {
+            body: order(bytes),
+            requests,
+            connections,
+        };
         let plain = vec![HeaderMap::new()];
         let targets = [
             Target::start("bare axum", payments(), plain.clone()),
             Target::start("this layer", payments().layer(in_memory()), plain),
             #[cfg(feature = "peers")]
             {
-                let (app, sessions) = crate::peer::start(REQUESTS).await;
+                let (app, sessions) = crate::peer::start(requests).await;
                 Target::start("axum-idempotent", app, sessions)
             },
         ];
@@ -55,14 +65,14 @@ pub(crate) async fn run() {
         for _ in 0..ROUNDS {
             let mut round = Vec::new();
             for target in &targets {
-                round.push(target.round(connections).await);
+                round.push(target.round(&load).await);
             }
             rounds.push(round);
         }
         for (i, target) in targets.iter().enumerate() {
             let of = |figure: &dyn Fn(&[Sample]) -> f64| median(rounds.iter().map(|r| figure(r)));
             println!(
-                "| {connections} | {} | {:.0} | {:.0}% | {:.1} | {:.0}% |",
+                "| {size} | {connections} | {} | {:.0} | {:.0}% | {:.1} | {:.0}% |",
                 target.name,
                 of(&|round| 1e6 / round[i].wall),
                 of(&|round| 100.0 * round[0].wall / round[i].wall),
@@ -71,6 +81,33 @@ pub(crate) async fn run() {
             );
         }
     }
+}
+
+struct Load {
+    body: Bytes,
+    requests: usize,
+    connections: usize,
+}
+
+/// An order of exactly this size. Its members are short and not sorted, which is the costly case.
+fn order(bytes: usize) -> Bytes {
+    let mut json =
+        String::from(r#"{"customer":"cus_1042","currency":"eur","amount":1999,"items":["#);
+    for n in 0.. {
+        let item = format!(
+            r#"{{"sku":"sku_{n:08}","description":"A plain item, number {n}","quantity":{},"unit_amount":{},"taxable":true}},"#,
+            n % 9 + 1,
+            n * 37 % 10_000,
+        );
+        if json.len() + item.len() + 16 > bytes {
+            break;
+        }
+        json += &item;
+    }
+    json.pop();
+    json += r#"],"note":""#;
+    let note = "x".repeat(bytes - json.len() - 2);
+    (json + &note + r#""}"#).into()
 }
 
 /// Microseconds for each request.
@@ -102,8 +139,10 @@ impl Target {
         }
     }
 
-    async fn send(&self, key: &str, headers: &HeaderMap) -> HeaderMap {
-        let mut request = keyed(&self.url, key, Full::from(PAYMENT));
+    async fn send(&self, key: &str, headers: &HeaderMap, body: Bytes) -> HeaderMap {
+        let mut request = keyed(&self.url, key, Full::new(body));
+        let json = HeaderValue::from_static("application/json");
+        request.headers_mut().insert(CONTENT_TYPE, json);
         request.headers_mut().extend(headers.clone());
         let (head, body) = Response::into_parts(self.client.request(request).await.unwrap());
         assert_eq!(head.status, 201);
@@ -113,24 +152,28 @@ impl Target {
 
     /// A layer that is set up wrongly does nothing, and looks fast.
     async fn assert_replays(&self) {
-        self.send("check", &self.headers[0]).await;
-        let repeat = self.send("check", &self.headers[0]).await;
+        self.send("check", &self.headers[0], "{}".into()).await;
+        let repeat = self.send("check", &self.headers[0], "{}".into()).await;
         assert!(repeat.contains_key("idempotent-replayed"), "{}", self.name);
     }
 
-    async fn round(&self, connections: usize) -> Sample {
+    async fn round(&self, load: &Load) -> Sample {
         let server_cpu = async || self.server.spawn(async { cpu_time() }).await.unwrap();
         let (cpu, start) = (server_cpu().await, Instant::now());
-        join_all((0..connections).map(async |connection| {
-            for n in (connection..REQUESTS).step_by(connections) {
-                self.send(&new_key(), &self.headers[n % self.headers.len()])
-                    .await;
+        join_all((0..load.connections).map(async |connection| {
+            for n in (connection..load.requests).step_by(load.connections) {
+                self.send(
+                    &new_key(),
+                    &self.headers[n % self.headers.len()],
+                    load.body.clone(),
+                )
+                .await;
             }
         }))
         .await;
         Sample {
-            wall: micros_each(start.elapsed(), REQUESTS),
-            cpu: micros_each(server_cpu().await - cpu, REQUESTS),
+            wall: micros_each(start.elapsed(), load.requests),
+            cpu: micros_each(server_cpu().await - cpu, load.requests),
         }
     }
 }
