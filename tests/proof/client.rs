@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, future, stream};
-use http::{Request, StatusCode};
+use http::{HeaderValue, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
@@ -15,10 +15,15 @@ pub(crate) const PAYMENTS: usize = 10_000;
 const AT_ONCE: usize = 100;
 
 /// What a call told its caller.
+#[derive(Debug)]
 pub(crate) enum Ending {
-    Paid { receipt: String, replayed: bool },
+    Paid {
+        receipt: String,
+        replayed: bool,
+    },
     NotApplied,
-    Unknown,
+    /// Holds the reason, for a failed assertion.
+    Unknown(String),
 }
 
 /// Whether two calls make this payment at the same moment.
@@ -53,8 +58,11 @@ pub(crate) async fn pay_all(url: &str) -> Vec<(usize, Ending)> {
                 let receipt = String::from_utf8(body.into()).unwrap();
                 Ending::Paid { receipt, replayed }
             }
-            Ok(response) => failed(response.extensions().get().expect("a failure's report")),
-            Err(error) => failed(error.report()),
+            Ok(response) => {
+                let report = response.extensions().get().expect("a failure's report");
+                failed(report, response.headers().get("idempotency-problem"))
+            }
+            Err(error) => failed(error.report(), None),
         };
         (payment, ending)
     };
@@ -66,9 +74,9 @@ pub(crate) async fn pay_all(url: &str) -> Vec<(usize, Ending)> {
         .await
 }
 
-fn failed(report: &Report) -> Ending {
+fn failed(report: &Report, problem: Option<&HeaderValue>) -> Ending {
     if report.may_have_applied() {
-        Ending::Unknown
+        Ending::Unknown(format!("{problem:?}, {report:?}"))
     } else {
         Ending::NotApplied
     }

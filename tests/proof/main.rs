@@ -1,17 +1,19 @@
 //! 10,000 payments from the retry layer, through HAProxy, to two server processes that share a
-//! store. Meanwhile responses are lost, duplicates race, servers get SIGKILL mid-request and the
-//! store crashes. Only the ledger of effects is believed.
+//! store. Meanwhile responses are lost, duplicates race, handlers fail half-way or hang, servers get
+//! SIGKILL mid-request, and the store crashes or is slow. Only the ledger of effects is believed.
 //!
 //! ```text
 //! cargo test --features stores --test proof -- --ignored --test-threads=1 --nocapture
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use client::{Ending, PAYMENTS};
 use site::Site;
 
 mod client;
+#[path = "../../crates/tower-http-idempotency/tests/support/relay.rs"]
+mod relay;
 mod server;
 #[path = "../../crates/tower-http-idempotency/tests/support/servers.rs"]
 mod servers;
@@ -61,11 +63,13 @@ fn postgres_applies_no_payment_twice() {
 fn transactional_mode_applies_every_payment_exactly_once() {
     let run = Run::of(Mode::Transactional);
     run.assert_at_most_once();
+    for (payment, ending) in &run.endings {
+        assert!(
+            matches!(ending, Ending::Paid { .. }),
+            "payment {payment}: {ending:?}"
+        );
+    }
     assert_eq!(run.receipts.len(), PAYMENTS);
-    assert_eq!(
-        run.count(|ending| !matches!(ending, Ending::Paid { .. })),
-        0
-    );
 }
 
 struct Run {
@@ -73,6 +77,10 @@ struct Run {
     endings: Vec<(usize, Ending)>,
     /// What really happened: a receipt for each time that a payment was applied.
     receipts: HashMap<usize, Vec<String>>,
+    /// The debits without their credit, and the credits without their debit.
+    partial: usize,
+    /// The payments that ended as unknown though no handler ran, and whether a kill excuses each.
+    locked: HashMap<usize, bool>,
 }
 
 impl Run {
@@ -84,20 +92,42 @@ impl Run {
         let endings = client.join().unwrap();
 
         let mut receipts = HashMap::<_, Vec<_>>::new();
-        for line in site.ledger().lines() {
-            let (payment, receipt) = line.split_once(' ').unwrap();
-            let payment = payment.parse().unwrap();
-            receipts.entry(payment).or_default().push(receipt.into());
+        let (ledger, mut unpaired) = (site.ledger(), HashSet::new());
+        for line in ledger.lines() {
+            let [payment, side, receipt] = line.split(' ').collect::<Vec<_>>()[..] else {
+                panic!("a torn entry: {line}");
+            };
+            if !unpaired.remove(receipt) {
+                unpaired.insert(receipt);
+            }
+            if side == "debit" {
+                let payment = payment.parse().unwrap();
+                receipts.entry(payment).or_default().push(receipt.into());
+            }
         }
-        let run = Self { endings, receipts };
+        let (started, excused) = (site.started(), site.reached_a_killed_server());
+        let locked = (endings.iter())
+            .filter(|(payment, ending)| {
+                matches!(ending, Ending::Unknown(_)) && !started.contains(payment)
+            })
+            .map(|(payment, _)| (*payment, excused.contains(payment)))
+            .collect();
+        let partial = unpaired.len();
+        let run = Self {
+            endings,
+            receipts,
+            partial,
+            locked,
+        };
         println!(
-            "{mode:?}: {} payments applied, {} of them more than once; of {} calls, {} paid ({} by replay), {} unknown, {} not applied",
+            "{mode:?}: {} payments applied, {} of them more than once, {partial} in part; {} unknown that never ran; of {} calls, {} paid ({} by replay), {} unknown, {} not applied",
             run.receipts.len(),
             run.duplicates().count(),
+            run.locked.len(),
             run.endings.len(),
             run.count(|ending| matches!(ending, Ending::Paid { .. })),
             run.count(|ending| matches!(ending, Ending::Paid { replayed: true, .. })),
-            run.count(|ending| matches!(ending, Ending::Unknown)),
+            run.count(|ending| matches!(ending, Ending::Unknown(_))),
             run.count(|ending| matches!(ending, Ending::NotApplied)),
         );
         run
@@ -121,6 +151,7 @@ impl Run {
             [0; 0],
             "applied twice"
         );
+        assert_eq!(self.partial, 0, "applied in part");
         let mut recovered = 0;
         for (payment, ending) in &self.endings {
             let applied = self.receipts.get(payment).map(|receipts| &receipts[0]);
@@ -131,7 +162,10 @@ impl Run {
                     recovered += usize::from(*replayed && !raced);
                 }
                 Ending::NotApplied => assert!(applied.is_none() || raced, "payment {payment}"),
-                Ending::Unknown => {}
+                Ending::Unknown(reason) => {
+                    let is_locked = self.locked.get(payment) == Some(&false);
+                    assert!(!is_locked, "payment {payment} never ran: {reason}");
+                }
             }
         }
         // Refusing everything, or losing no response, would pass the checks above.

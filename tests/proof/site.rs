@@ -1,5 +1,6 @@
 //! HAProxy, the servers and the store, and the faults that strike them.
 
+use std::collections::HashSet;
 use std::fs;
 use std::net::TcpStream;
 use std::path::PathBuf;
@@ -7,7 +8,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use tempfile::TempDir;
+use tokio::runtime::Runtime;
 
+use crate::relay::Relay;
 use crate::servers::{Postgres, Process, Redis, free_port, wait_until};
 use crate::{Mode, server};
 
@@ -15,15 +18,19 @@ use crate::{Mode, server};
 enum Fault {
     KillServer,
     CrashStore,
+    /// For longer than a lease, its replies come after the layer has given up.
+    SlowStore,
 }
 
-/// Each fault, and the payment in the middle of which it strikes.
-const FAULTS: [(usize, Fault); 5] = [
-    (1500, Fault::KillServer),
-    (3000, Fault::CrashStore),
-    (4500, Fault::KillServer),
-    (6000, Fault::CrashStore),
-    (7500, Fault::KillServer),
+/// Each fault, and the payment in the middle of which it strikes. The kills come early, so that
+/// they excuse no key that the later faults would lock.
+const FAULTS: [(usize, Fault); 6] = [
+    (1200, Fault::KillServer),
+    (2400, Fault::CrashStore),
+    (3600, Fault::KillServer),
+    (4800, Fault::KillServer),
+    (6400, Fault::SlowStore),
+    (8000, Fault::CrashStore),
 ];
 
 enum Database {
@@ -37,14 +44,21 @@ pub(crate) struct Site {
     port: u16,
     _haproxy: Process,
     servers: Vec<(u16, Process)>,
+    /// The IDs of the servers that were killed.
+    killed: Vec<String>,
     database: Database,
+    /// Between the servers and the database.
+    relay: Relay,
+    _relay_runtime: Runtime,
     folder: TempDir,
 }
 
 impl Site {
     pub(crate) fn start(mode: Mode) -> Self {
         let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join(server::LEDGER), "").unwrap();
+        for name in [server::LEDGER, server::ARRIVALS, server::STARTS] {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
         let database = match mode {
             Mode::NoLayer | Mode::Memory => Database::None,
             Mode::Redis => Database::Redis(Box::new(Redis::start(Redis::DURABLE))),
@@ -54,6 +68,9 @@ impl Site {
                 Database::Postgres(postgres)
             }
         };
+
+        let relay_runtime = Runtime::new().unwrap();
+        let relay = relay_runtime.block_on(Relay::to(database.port()));
 
         let count = if mode == Mode::Memory { 1 } else { 2 };
         let ports: Vec<_> = (0..count).map(|_| free_port()).collect();
@@ -72,7 +89,10 @@ impl Site {
             port,
             _haproxy: haproxy,
             servers: Vec::new(),
+            killed: Vec::new(),
             database,
+            relay,
+            _relay_runtime: relay_runtime,
             folder,
         };
         for port in ports {
@@ -103,6 +123,7 @@ impl Site {
             match fault {
                 Fault::KillServer => {
                     let (port, mut process) = self.servers.remove(index);
+                    self.killed.push(process.id().to_string());
                     process.kill();
                     self.start_server(port);
                 }
@@ -111,16 +132,39 @@ impl Site {
                     fs::remove_file(caught).unwrap();
                     std::thread::sleep(Duration::from_millis(300));
                 }),
+                Fault::SlowStore => {
+                    self.relay.delay(server::STORE_TIMEOUT * 3 / 2);
+                    fs::remove_file(caught).unwrap();
+                    std::thread::sleep(Duration::from_secs(8));
+                    self.relay.delay(Duration::ZERO);
+                }
             }
         }
     }
 
-    /// One line for each effect: the payment, then its receipt.
+    /// One line for each side of an effect: the payment, the side, then its receipt.
     pub(crate) fn ledger(&self) -> String {
         match (&self.database, self.mode) {
             (Database::Postgres(db), Mode::Transactional) => db.sql("SELECT entry FROM ledger"),
             _ => fs::read_to_string(self.file(server::LEDGER)).unwrap(),
         }
+    }
+
+    /// The payments whose handler started at least once.
+    pub(crate) fn started(&self) -> HashSet<usize> {
+        let starts = fs::read_to_string(self.file(server::STARTS)).unwrap();
+        starts.lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// The payments that reached a process which was then killed.
+    pub(crate) fn reached_a_killed_server(&self) -> HashSet<usize> {
+        let arrivals = fs::read_to_string(self.file(server::ARRIVALS)).unwrap();
+        let at_killed = |line: &str| {
+            let (payment, process) = line.strip_prefix("payment-")?.split_once(' ')?;
+            let was_killed = self.killed.iter().any(|killed| killed == process);
+            was_killed.then(|| payment.parse().unwrap())
+        };
+        arrivals.lines().filter_map(at_killed).collect()
     }
 
     fn faults(&self) -> &'static [(usize, Fault)] {
@@ -132,7 +176,9 @@ impl Site {
     }
 
     fn start_server(&mut self, port: u16) {
-        let process = server::spawn(self.mode, port, &self.database.url(), self.folder.path());
+        let direct = format!(":{}", self.database.port());
+        let url = (self.database.url()).replace(&direct, &format!(":{}", self.relay.port));
+        let process = server::spawn(self.mode, port, &url, self.folder.path());
         self.servers.push((port, process));
         wait_for_port(port);
     }
@@ -148,6 +194,15 @@ impl Database {
             Self::None => "none".into(),
             Self::Redis(redis) => redis.url(),
             Self::Postgres(postgres) => postgres.url(),
+        }
+    }
+
+    /// With no database, nothing connects to the relay.
+    fn port(&self) -> u16 {
+        match self {
+            Self::None => 0,
+            Self::Redis(redis) => redis.port,
+            Self::Postgres(postgres) => postgres.port,
         }
     }
 
