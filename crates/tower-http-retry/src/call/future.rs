@@ -105,7 +105,9 @@ where
             // A caller may keep a finished future, so it lets go of any permit now.
             this.first.set(None);
             this.timer.disarm();
-            let (mut call, sent) = this.call.take().zip(this.sent.take()).expect("seen above");
+            let (Some(mut call), Some(sent)) = (this.call.take(), this.sent.take()) else {
+                unreachable!("seen above");
+            };
             match answer {
                 Answer::Response(response) if call.is_plain_success(&response) => {
                     call.end_plain_success(sent, &response);

@@ -70,7 +70,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
     /// Prepares a first attempt that need not wait, and that will not be hedged.
     #[inline(always)]
     pub(super) fn prepare_at_once(&mut self, head: &mut Parts, now: Instant) -> Option<(B, Sent)> {
-        if self.hedge_delay().is_some() {
+        let is_late = self.state.limits.is_set && self.state.out_of_time(now).is_some();
+        if is_late || self.hedge_delay().is_some() {
             return None;
         }
         let permit = self.admit_at_once()?;
@@ -83,12 +84,12 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         permit: Permit,
         now: Instant,
     ) -> Result<InFlight<S::Future>, StopReason> {
+        if let Some(reason) = self.state.out_of_time(now) {
+            return Err(reason);
+        }
         let mut head = self.head.restore().ok_or(StopReason::NotReplayable)?;
         if self.key_expiry().has_passed(now) {
-            return Err(self
-                .state
-                .out_of_time(now)
-                .unwrap_or(StopReason::KeyExpired));
+            return Err(StopReason::KeyExpired);
         }
         for (name, value) in self.range.as_deref().into_iter().flatten() {
             let inserted = head.headers.try_insert(name, value.clone());
@@ -116,9 +117,6 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         permit: Permit,
         now: Instant,
     ) -> Result<(B, Sent), StopReason> {
-        if let Some(reason) = self.state.out_of_time(now) {
-            return Err(reason);
-        }
         let body = self.upload.next(&self.head);
         let body = body.ok_or(StopReason::NotReplayable)?;
 

@@ -19,11 +19,13 @@ const UNITS: [(u8, u64); 6] = [
 #[inline]
 pub(crate) fn is_grpc(head: &Parts) -> bool {
     const MEDIA_TYPE: &[u8] = b"application/grpc";
+    // For the few headers of a request, a scan is cheaper than a lookup.
     let start = || {
-        head.headers
-            .get(CONTENT_TYPE)?
-            .as_bytes()
-            .get(..MEDIA_TYPE.len())
+        let (_, value) = head
+            .headers
+            .iter()
+            .find(|(name, _)| *name == CONTENT_TYPE)?;
+        value.as_bytes().get(..MEDIA_TYPE.len())
     };
     head.method == Method::POST
         && start().is_some_and(|start| start.eq_ignore_ascii_case(MEDIA_TYPE))
