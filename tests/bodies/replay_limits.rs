@@ -85,3 +85,15 @@ async fn large_recordings_leave_room_for_other_retries() {
     assert!(is_repeated(layer.clone(), upload(1, true)).await);
     assert!(!is_repeated(layer, upload(2, true)).await);
 }
+
+#[tokio::test(start_paused = true)]
+async fn recordings_leave_room_for_failed_responses() {
+    let layer = quick().build();
+    start_stalled(&layer, 300, 1).await;
+    let inner =
+        mock(async |number, _| respond(if number == 1 { 503 } else { 200 }, "busy".to_owned()));
+    assert_eq!(
+        layer.layer(inner).oneshot(get("/")).await.unwrap().status(),
+        200
+    );
+}

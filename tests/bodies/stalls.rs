@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fake_upstream::{FakeUpstream, Step};
 use futures_util::{StreamExt, stream};
 use http::{Request, Response};
 use http_body_util::BodyExt;
@@ -124,7 +125,6 @@ fn a_body_can_be_read_outside_the_runtime() {
 
 #[tokio::test]
 async fn a_resume_that_is_refused_names_the_status() {
-    use fake_upstream::{FakeUpstream, Step};
     let file = Step::ok().body(pattern(900)).header("etag", "\"v1\"");
     let upstream = FakeUpstream::start([file.cut_after(300), Step::status(403)]);
     let response = Wire::Http1
@@ -138,5 +138,29 @@ async fn a_resume_that_is_refused_names_the_status() {
             .to_string()
             .ends_with("the request for the rest got 403 Forbidden"),
         "{error}"
+    );
+}
+
+#[tokio::test]
+async fn a_resume_that_gets_other_content_is_a_give_up() {
+    let file = Step::ok().body(pattern(900)).header("etag", "\"v1\"");
+    let upstream = FakeUpstream::start([file.clone().cut_after(300), file]);
+    let layer = quick().build();
+    let response = layer
+        .layer(Wire::Http1.bare())
+        .oneshot(get(upstream.url("/")))
+        .await;
+    let error = drain(response.unwrap().into_body()).await.1.unwrap();
+    assert!(
+        error.to_string().ends_with("got 200 OK with other content"),
+        "{error}"
+    );
+    assert_eq!(
+        layer
+            .counters()
+            .give_ups()
+            .map(|(_, count)| count)
+            .sum::<u64>(),
+        1
     );
 }

@@ -239,16 +239,17 @@ async fn our_client_retries_a_connect_that_hangs() {
         }
     }
     tokio::time::pause();
-    let layer = quick().attempt_timeout(Duration::from_secs(4));
-    let client = ours(layer, Client::builder().dns_resolver(Silent));
-    let result = client.post("http://api.test/").body("pay").send().await;
-    assert_eq!(
-        (
-            report(&result).attempts(),
-            report(&result).may_have_applied()
-        ),
-        (4, false)
-    );
+    for layer in [quick(), quick().attempt_timeout(Duration::from_secs(4))] {
+        let client = ours(layer, Client::builder().dns_resolver(Silent));
+        let result = client.post("http://api.test/").body("pay").send().await;
+        assert_eq!(
+            (
+                report(&result).attempts(),
+                report(&result).may_have_applied()
+            ),
+            (4, false)
+        );
+    }
 }
 
 #[tokio::test]
@@ -340,4 +341,47 @@ async fn on_request_can_move_a_request() {
         (response.status().as_u16(), response.url().path()),
         (200, "/v2")
     );
+}
+
+#[tokio::test]
+async fn an_error_that_a_later_middleware_has_wrapped_proves_nothing() {
+    fn wrap<'a>(
+        request: Request,
+        extensions: &'a mut Extensions,
+        next: Next<'a>,
+    ) -> BoxFuture<'a, reqwest_middleware::Result<Response>> {
+        Box::pin(async {
+            let result = next.run(request, extensions).await;
+            result.map_err(reqwest_middleware::Error::middleware)
+        })
+    }
+    let closed = closed();
+    for client in both() {
+        let client = ClientBuilder::from_client(client).with(wrap).build();
+        let first = FakeUpstream::start(Step::status(303).header("location", closed.url("/")));
+        let result = client.post(first.url("/")).body("pay").send().await;
+        assert_eq!(report(&result).failure(), Some(Failure::OutcomeUnknown));
+        assert_eq!(first.ledger().arrivals().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_declared_origin_does_not_vouch_for_another_that_it_redirects_to() {
+    let lost = Step::ok().lose_response();
+    for (make, answer) in [
+        (users as fn(_, _) -> _, Step::status(502)),
+        (ours, Step::status(502)),
+        (ours, lost),
+    ] {
+        let other = FakeUpstream::start(answer);
+        let declared = FakeUpstream::start(Step::status(307).header("location", other.url("/")));
+        let layer = quick().origin_deduplicates(&declared.url("/"), Duration::from_secs(60));
+        let result = make(layer, Client::builder())
+            .post(declared.url("/"))
+            .body("pay")
+            .send()
+            .await;
+        assert_eq!(report(&result).failure(), Some(Failure::OutcomeUnknown));
+        assert_eq!(other.ledger().arrivals().len(), 1);
+    }
 }

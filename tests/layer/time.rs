@@ -243,3 +243,24 @@ async fn a_long_deadline_from_a_caller_does_not_lengthen_a_proxys_time() {
         .unwrap_err();
     assert_eq!(mock.elapsed(), secs(120));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_future_that_is_first_polled_late_still_has_its_time() {
+    for (layer, late) in [(RetryLayer::interactive(), 5), (RetryLayer::builder(), 700)] {
+        let mut client = layer.build().layer(Mock::new([status(201).after(secs(1))]));
+        let call = client.ready().await.unwrap().call(post());
+        tokio::time::sleep(secs(late)).await;
+        assert_eq!(call.await.unwrap().status(), 201);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_batch_waits_its_turn_above_a_buffer_of_one() {
+    let client = ServiceBuilder::new()
+        .layer(RetryLayer::new())
+        .buffer(1)
+        .rate_limit(1, secs(1))
+        .service(Mock::new([status(201)]));
+    let answers = join_all((0..1000).map(|_| client.clone().oneshot(post()))).await;
+    assert!(answers.iter().all(Result::is_ok));
+}

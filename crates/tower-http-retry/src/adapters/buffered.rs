@@ -8,8 +8,8 @@ use tower::{BoxError, Service, ServiceBuilder, util::BoxLayer};
 
 use crate::{body::ResponseBody, layer::RetryLayer};
 
-/// How many attempts may wait for the service. Further calls wait in the layer's own queue.
-const BUFFERED_ATTEMPTS: usize = 1024;
+/// Time in the buffer would count as the attempt's, so further calls wait in the layer's own queue.
+const BUFFERED_ATTEMPTS: usize = 1;
 
 impl RetryLayer {
     /// The layer for an SDK that has a request body type of its own, as kube has, or a service that

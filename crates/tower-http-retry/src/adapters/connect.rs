@@ -4,7 +4,6 @@ use std::{
     fmt, io,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use http::Uri;
@@ -18,10 +17,6 @@ use crate::{
     call::{ConnectTiming, time_left_to_connect},
     time::{Timer, When},
 };
-
-/// The longest that a connect may take, as in Go's default client. A fresh try is then likelier to
-/// succeed than more waiting.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Wraps a hyper-util connector, so that a connect that hangs is retried as unsent, and so that
 /// reports and events say how long each connect took.
@@ -71,7 +66,7 @@ impl<C: Service<Uri, Error: Into<BoxError>>> Service<Uri> for ConnectTimer<C> {
     fn call(&mut self, uri: Uri) -> ConnectFuture<C::Future> {
         ConnectFuture {
             started: Instant::now(),
-            inner: LimitedConnect::new(self.0.call(uri), CONNECT_TIMEOUT),
+            inner: LimitedConnect::new(self.0.call(uri)),
         }
     }
 }
@@ -106,7 +101,7 @@ impl<F> fmt::Debug for ConnectFuture<F> {
 }
 
 pin_project! {
-    /// A connect that fails before its attempt would time out.
+    /// A connect that fails when it has taken too long.
     pub(super) struct LimitedConnect<F> {
         #[pin]
         inner: F,
@@ -117,10 +112,10 @@ pin_project! {
 }
 
 impl<F> LimitedConnect<F> {
-    pub(super) fn new(inner: F, longest: Duration) -> Self {
+    pub(super) fn new(inner: F) -> Self {
         Self {
             inner,
-            end: When::after(Instant::now(), longest.min(time_left_to_connect())),
+            end: When::after(Instant::now(), time_left_to_connect()),
             timer: Box::pin(Timer::default()),
         }
     }

@@ -20,12 +20,12 @@ use reqwest_middleware::{ClientWithMiddleware, Middleware, Next};
 use tower::{BoxError, Service};
 
 use super::reqwest::{
-    attempt_error, attempt_response, cut_to_origin, final_response, watched_client,
-    watching_redirects,
+    attempt_error, attempt_response, cut_to_origin, final_response, redirect_between,
+    watched_client, watching_redirects,
 };
 use crate::{
     call::{CallFuture, Readiness},
-    classify::ErrorKind,
+    classify::{ErrorKind, PerhapsSent, Redirect},
     layer::RetryLayer,
     policy::{Account, Deadline, IdempotencyKey, Policy, Repeatable, Resend},
     report::Error,
@@ -36,7 +36,7 @@ impl RetryLayer {
     ///
     /// reqwest's own retries are turned off, and the layer sees each redirect. So it knows that a
     /// POST which could not connect was not sent, and retries it. `redirects` replaces any policy
-    /// that was set on `builder`.
+    /// that was set on `builder`. A connect that takes 30 s fails, and is retried.
     ///
     /// ```no_run
     /// use reqwest::{Client, redirect};
@@ -167,12 +167,12 @@ impl<'c> Service<Request<Body>> for &'c Chain<'_> {
         Box::pin(async move {
             let (request, was_read) = built?;
             let sending = chain.next.clone().run(request, &mut extensions);
-            let (result, saw_redirect) = match chain.is_watched {
+            let (result, seen) = match chain.is_watched {
                 true => watching_redirects(sending).await,
-                false => (sending.await, false),
+                false => (sending.await, Redirect::None),
             };
             chain.pass_back(extensions);
-            chain.answer(result, saw_redirect, was_read)
+            chain.answer(result, seen, was_read)
         })
     }
 }
@@ -209,27 +209,31 @@ impl Chain<'_> {
     fn answer(
         &self,
         result: reqwest_middleware::Result<reqwest::Response>,
-        saw_redirect: bool,
+        seen: Redirect,
         was_read: WasRead,
     ) -> Result<Response<Body>, BoxError> {
         match result {
+            Ok(response) if self.is_watched || self.is_own(response.url()) => {
+                Ok(attempt_response(response, seen))
+            }
             Ok(response) => {
-                let is_elsewhere = !self.is_watched && !self.is_own(response.url());
-                Ok(attempt_response(response, saw_redirect || is_elsewhere))
+                let redirect = redirect_between(self.url(), response.url());
+                Ok(attempt_response(response, redirect))
             }
             Err(reqwest_middleware::Error::Reqwest(error)) => {
                 // No server answers with a redirect before hyper has begun to read the body.
                 let is_unread = was_read.is_some_and(|was_read| !was_read.load(Relaxed));
-                let is_first_hop = if self.is_watched {
-                    !saw_redirect
-                } else {
-                    is_unread
-                };
                 // A later middleware may pass on the error of a call of its own.
                 let is_own = error.url().is_none_or(|url| self.is_own(url));
-                Err(attempt_error(error, !(is_first_hop && is_own)))
+                Err(match is_own && (self.is_watched || is_unread) {
+                    true => attempt_error(error, seen),
+                    false => attempt_error(error, seen.max(Redirect::Perhaps)),
+                })
             }
-            Err(error) => Err(MiddlewareError(error).into()),
+            Err(error) => Err(Box::new(PerhapsSent {
+                source: MiddlewareError(error).into(),
+                left_origin: seen == Redirect::ToOtherOrigin,
+            })),
         }
     }
 

@@ -5,7 +5,6 @@ use std::{
     fmt, mem,
     pin::Pin,
     task::{Context, Poll, Waker},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -19,15 +18,14 @@ use tower_http::follow_redirect::RequestUri;
 use super::{Retry, connect::LimitedConnect};
 use crate::{
     body::{Replay, ReplayBody},
-    call::Redirected,
-    classify::FirstHop,
+    classify::{FirstHop, PerhapsSent, Redirect},
     report::Error,
 };
 
 tokio::task_local! {
     /// reqwest runs its redirect policy inside the request's future, which is how an attempt
     /// learns of a hop that left no other trace.
-    static REDIRECTED: Cell<bool>;
+    static REDIRECTED: Cell<Redirect>;
 }
 
 /// A reqwest client as the innermost service of a stack. Send through it with [`Retry::send`].
@@ -53,7 +51,8 @@ impl ReqwestService {
     /// Builds the client, with reqwest's own retries off so that attempts do not multiply.
     ///
     /// `redirects` replaces any policy set on `builder`. The service has to see each redirect:
-    /// after one, a refused connection no longer shows that the request had no effect.
+    /// after one, a refused connection no longer shows that the request had no effect. A connect
+    /// that takes 30 s fails, and is retried.
     pub fn new(builder: ClientBuilder, redirects: redirect::Policy) -> reqwest::Result<Self> {
         watched_client(builder, redirects).map(Self)
     }
@@ -98,52 +97,66 @@ impl Service<Request<Body>> for ReqwestService {
 }
 
 /// A client that makes no retries of its own, whose redirects [`watching_redirects`] sees, and
-/// whose connects fail before their attempt would time out.
+/// whose connects cannot hang.
 pub(super) fn watched_client(
     builder: ClientBuilder,
     redirects: redirect::Policy,
 ) -> reqwest::Result<Client> {
     let watched = redirect::Policy::custom(move |attempt| {
-        let _ = REDIRECTED.try_with(|redirected| redirected.set(true));
+        let hop = attempt
+            .previous()
+            .first()
+            .map_or(Redirect::Perhaps, |first| {
+                redirect_between(first, attempt.url())
+            });
+        let _ = REDIRECTED.try_with(|seen| seen.set(seen.get().max(hop)));
         redirects.redirect(attempt)
     });
-    let limit = |connect| LimitedConnect::new(connect, Duration::MAX);
     builder
         .retry(reqwest::retry::never())
         .redirect(watched)
-        .connector_layer(MapFutureLayer::new(limit))
+        .connector_layer(MapFutureLayer::new(LimitedConnect::new))
         .build()
 }
 
+pub(super) fn redirect_between(first: &Url, later: &Url) -> Redirect {
+    match first.origin() == later.origin() {
+        true => Redirect::Perhaps,
+        false => Redirect::ToOtherOrigin,
+    }
+}
+
 /// The future's output, and whether a [`watched_client`] met a redirect on the way to it.
-pub(super) async fn watching_redirects<F: Future>(future: F) -> (F::Output, bool) {
+pub(super) async fn watching_redirects<F: Future>(future: F) -> (F::Output, Redirect) {
     let watching = async { (future.await, REDIRECTED.with(Cell::get)) };
-    REDIRECTED.scope(Cell::new(false), watching).await
+    REDIRECTED.scope(Cell::new(Redirect::None), watching).await
 }
 
 /// Keeps the response's URL, and says whether it came from a later hop.
-pub(super) fn attempt_response(response: reqwest::Response, redirected: bool) -> Response<Body> {
-    let url = redirected.then(|| response.url().clone());
+pub(super) fn attempt_response(response: reqwest::Response, redirect: Redirect) -> Response<Body> {
+    let url = (redirect != Redirect::None).then(|| response.url().clone());
     let mut response = Response::from(response);
     // reqwest puts this on every response, where it would read as a redirect.
     response.extensions_mut().remove::<RequestUri>();
     if let Some(url) = url {
         set_url(response.extensions_mut(), url);
-        response.extensions_mut().insert(Redirected);
+        response.extensions_mut().insert(redirect);
     }
     response
 }
 
-/// Takes the secrets out of an attempt's error, and marks it if it may prove the request unsent.
-pub(super) fn attempt_error(mut error: reqwest::Error, perhaps_redirected: bool) -> BoxError {
+/// Takes the secrets out of an attempt's error, and notes which hop it may be of.
+pub(super) fn attempt_error(mut error: reqwest::Error, redirect: Redirect) -> BoxError {
     // The origin stays, since a builder error without any URL is taken to be one that sent nothing.
     if let Some(url) = error.url_mut() {
         cut_to_origin(url);
     }
-    if perhaps_redirected {
-        error.into()
-    } else {
-        FirstHop(error).into()
+    match redirect {
+        Redirect::None => FirstHop(error).into(),
+        _ => Box::new(PerhapsSent {
+            source: error.into(),
+            left_origin: redirect == Redirect::ToOtherOrigin,
+        }),
     }
 }
 
@@ -160,7 +173,7 @@ where
     R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + Sync + 'static,
 {
     // Without a redirect this is the true URL, down to the fragment that `http` drops.
-    if response.extensions().get::<Redirected>().is_none() {
+    if response.extensions().get::<Redirect>().is_none() {
         set_url(response.extensions_mut(), url);
     }
     response.map(Body::wrap).into()

@@ -43,8 +43,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
 
     #[inline]
     pub(super) fn end_plain_success(&mut self, sent: Sent, response: &Response<R>) {
-        let probes = &self.scope.shard.probes;
-        probes.learn(&sent.probe, response.extensions());
+        let stack = &self.scope.shard.stack;
+        stack.learn(&sent.markers, response.extensions());
         self.observe_success(sent.permit, sent.at);
         self.leave_control();
         self.has_ended = true;

@@ -96,8 +96,7 @@ where
             &mut *this.sent,
             this.first.as_mut().as_pin_mut(),
         ) {
-            // Most inner futures send nothing until their first poll, and must not if it is late.
-            let is_late = !std::mem::replace(this.was_polled, true) && call.is_past_deadline();
+            let is_late = !std::mem::replace(this.was_polled, true) && !call.on_first_poll(sent);
             let answer = match is_late {
                 true => Answer::TimedOut,
                 false => ready!(call.poll_answer(first, sent, this.timer.as_mut(), cx)),

@@ -11,11 +11,8 @@ use http::Response;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::{Call, Inner, InnerBody, probe::ConnectLimit, send::Sent};
-use crate::{
-    body::ReplayBody,
-    time::{Timer, When},
-};
+use super::{Call, Inner, InnerBody, connect::ConnectLimit, send::Sent};
+use crate::{body::ReplayBody, time::Timer};
 
 /// How an attempt ended.
 pub(super) enum Answer<T> {
@@ -48,10 +45,20 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         poll_fn(|cx| self.poll_answer(future.as_mut(), sent, timer.as_mut(), cx)).await
     }
 
+    /// Says whether the first attempt may be polled. Most inner futures send nothing until then. So
+    /// one that has waited past the deadline must not be, and any other limit starts again.
     #[inline]
-    pub(super) fn is_past_deadline(&self) -> bool {
-        let deadline = self.state.limits.deadline;
-        deadline != When::Never && deadline.has_passed(Instant::now())
+    pub(super) fn on_first_poll(&mut self, sent: &mut Sent) -> bool {
+        let now = Instant::now();
+        if !sent.end.has_passed(now) {
+            return true;
+        }
+        if self.state.limits.end_of_queueing().has_passed(now) {
+            return false;
+        }
+        self.state.on_late_start(now);
+        (sent.at, sent.end) = (now, self.end_of_attempt(self.state.end(), now));
+        true
     }
 
     #[inline(always)]
@@ -70,7 +77,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             Poll::Pending => loop {
                 ready!(timer.as_mut().poll_until(sent.end, cx));
                 if !self.extend_for_upload(sent) {
-                    sent.probe.before_drop();
+                    sent.markers.before_drop();
                     return Poll::Ready(Answer::TimedOut);
                 }
             },

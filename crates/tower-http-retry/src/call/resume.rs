@@ -1,6 +1,6 @@
 //! Lets a response body take its call up again, to fetch the rest of a cut download.
 
-use http::{HeaderMap, Method, Response};
+use http::{Method, Response};
 use tokio::time::Instant;
 
 use super::{Call, Inner, InnerBody};
@@ -26,8 +26,8 @@ impl<S: Inner<B, R> + 'static, B: ReplayBody, R: InnerBody> Call<S, B, R> {
 impl<S: Inner<B, R> + 'static, B: ReplayBody, R: InnerBody> FetchRange<R> for Call<S, B, R> {
     /// The cut counts as a failed attempt, so the rest is a retry like any other: within the
     /// attempts, the deadline and the budget. After progress it needs no backoff.
-    fn fetch(mut self: Box<Self>, headers: HeaderMap, part_len: u64) -> Fetching<R> {
-        let was_resumed = self.range.replace(Box::new(headers)).is_some();
+    fn fetch(mut self: Box<Self>, download: Download, part_len: u64) -> Fetching<R> {
+        let was_resumed = self.range.replace(Box::new(download)).is_some();
         self.state
             .on_cut(was_resumed && part_len > 0, Instant::now());
         self.has_ended = false;

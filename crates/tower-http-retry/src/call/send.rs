@@ -5,7 +5,7 @@ use std::{future::poll_fn, pin::Pin, time::Duration};
 use http::{HeaderMap, Request, request::Parts};
 use tokio::time::Instant;
 
-use super::{Call, Inner, InnerBody, Last, admit::Permit, probe::Probe};
+use super::{Call, Inner, InnerBody, Last, admit::Permit, markers::Markers};
 use crate::{
     body::ReplayBody,
     classify::{ErrorKind, Outcome},
@@ -23,7 +23,7 @@ pub(super) struct Sent {
     /// When it must have its response head, unless an upload moves on before then.
     pub(super) end: When,
     pub(super) permit: Permit,
-    pub(super) probe: Probe,
+    pub(super) markers: Markers,
 }
 
 pub(super) struct InFlight<F> {
@@ -91,8 +91,8 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         if self.key_expiry().has_passed(now) {
             return Err(StopReason::KeyExpired);
         }
-        for (name, value) in self.range.as_deref().into_iter().flatten() {
-            let inserted = head.headers.try_insert(name, value.clone());
+        for (name, value) in self.range.iter().flat_map(|download| download.request()) {
+            let inserted = head.headers.try_insert(name, value);
             inserted.map_err(|_| StopReason::NotReplayable)?;
         }
         if self.state.attempts > 0 {
@@ -135,7 +135,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
             at: now,
             end: end_of_attempt,
             permit,
-            probe: shard.probes.attach::<S::Error>(
+            markers: shard.stack.attach::<S::Error>(
                 head,
                 self.may_hide_redirects,
                 timeout.is_some(),

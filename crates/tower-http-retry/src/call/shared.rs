@@ -13,7 +13,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{Hooks, Probes, Queue};
+use super::{Hooks, InnerStack, Queue};
 use crate::{
     body::{Cap, Memory},
     control::{self, Control},
@@ -102,7 +102,7 @@ pub(crate) struct ServiceShared {
     pub(crate) layer: Arc<Shared>,
     pub(crate) queue: Arc<Queue>,
     id: u64,
-    probes: Arc<Probes>,
+    stack: Arc<InnerStack>,
     shards: [OnceLock<Arc<Shard>>; SHARDS],
 }
 
@@ -112,23 +112,23 @@ pub(crate) struct ServiceShared {
 pub(super) struct Shard {
     pub(super) layer: Arc<Shared>,
     pub(super) service_id: u64,
-    pub(super) probes: Arc<Probes>,
+    pub(super) stack: Arc<InnerStack>,
     pub(super) index: usize,
 }
 
 impl ServiceShared {
     /// For a service over an inner one of type `S`.
     pub(crate) fn over<S>(layer: Arc<Shared>) -> Self {
-        Self::new(layer, Probes::for_type(type_name::<S>()))
+        Self::new(layer, InnerStack::for_type(type_name::<S>()))
     }
 
-    pub(crate) fn new(layer: Arc<Shared>, probes: Probes) -> Self {
+    pub(crate) fn new(layer: Arc<Shared>, stack: InnerStack) -> Self {
         static SERVICES: AtomicU64 = AtomicU64::new(0);
         Self {
             queue: Arc::new(Queue::new(layer.max_queued, layer.queued.clone())),
             layer,
             id: SERVICES.fetch_add(1, Relaxed),
-            probes: Arc::new(probes),
+            stack: Arc::new(stack),
             shards: Default::default(),
         }
     }
@@ -144,7 +144,7 @@ impl ServiceShared {
             Arc::new(Shard {
                 layer: self.layer.clone(),
                 service_id: self.id,
-                probes: self.probes.clone(),
+                stack: self.stack.clone(),
                 index,
             })
         });

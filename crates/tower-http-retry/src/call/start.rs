@@ -3,11 +3,11 @@
 use http::request::Parts;
 use tokio::time::Instant;
 
-use super::{Call, Inner, InnerBody, Scope, ServiceShared, probe};
+use super::{Call, Inner, InnerBody, Scope, ServiceShared, markers};
 use crate::{
     body::{ReplayBody, Upload},
     control::Participant,
-    decide::{Limits, State},
+    decide::{State, TimeLimits},
     policy::Policy,
     report::metrics,
     request::{Snapshot, grpc},
@@ -26,7 +26,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         for on_request in &shard.layer.hooks.on_request {
             on_request(head);
         }
-        probe::remove_outer(&mut head.extensions);
+        markers::remove_outer(&mut head.extensions);
         let policy = head.extensions.get::<Policy>();
         let scope = Scope {
             own_settings: policy.map(|policy| Box::new(policy.over(shard.layer.settings.clone()))),
@@ -35,7 +35,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let (settings, layer) = (scope.settings(), scope.layer());
 
         let is_grpc = grpc::is_grpc(head);
-        let limits = Limits::new(settings, head, is_grpc, now);
+        let limits = TimeLimits::new(settings, head, is_grpc, now);
         let upload = Upload::new(body, head, settings.replay_limit, &layer.memory);
         settings.add_key(head, upload.is_empty());
         layer.counts.add_call(scope.shard.index);
@@ -45,7 +45,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let mut call = Box::write(
             Box::new_uninit(),
             Self {
-                may_hide_redirects: scope.shard.probes.may_hide_redirects(),
+                may_hide_redirects: scope.shard.stack.may_hide_redirects(),
                 scope,
                 inner,
                 upload,

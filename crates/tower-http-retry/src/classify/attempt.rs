@@ -11,7 +11,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::{
     Class, ErrorKind, Outcome, Reply, RetryIf, Seen, Verdict, decoded, error, grpc_status,
-    is_go_away, is_refused_stream, is_success, llm, response,
+    has_left_origin, is_go_away, is_refused_stream, is_success, llm, response,
 };
 use crate::{policy::Settings, request::Snapshot};
 
@@ -35,6 +35,15 @@ pub(crate) enum Observed<'a> {
     TimedOut,
 }
 
+/// Whether an outcome is that of a later request, which a redirect led to. An adapter that sees its
+/// client's redirects puts this in the response's extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Redirect {
+    None,
+    Perhaps,
+    ToOtherOrigin,
+}
+
 /// What is known of an attempt, beside how it ended.
 pub(crate) struct Context<'a> {
     pub(crate) head: &'a Snapshot,
@@ -44,15 +53,16 @@ pub(crate) struct Context<'a> {
     pub(crate) attempt: u32,
     pub(crate) elapsed: Duration,
     /// The longest wait that the call could still make.
-    pub(crate) patience: Duration,
+    pub(crate) longest_wait: Duration,
     /// Which of the call's time limits has passed, if one has.
     pub(crate) out_of_time: Option<ErrorKind>,
     /// An earlier attempt of this call was perhaps processed.
     pub(crate) after_perhaps_processed: bool,
     pub(crate) request_body_is_empty: bool,
     pub(crate) request_body_failed: bool,
-    /// The outcome may be that of a later request, which a redirect led to.
-    pub(crate) perhaps_redirected: bool,
+    pub(crate) redirect: Redirect,
+    /// The attempt asked for the rest of a download, and its response is not that.
+    pub(crate) is_wrong_range: bool,
     /// The attempt is known to have ended before it had a connection.
     pub(crate) never_connected: bool,
     /// What a retry layer beneath this one has reported.
@@ -94,7 +104,9 @@ pub(crate) fn attempt(observed: Observed<'_>, context: &Context<'_>) -> (Outcome
         verdict.class = Class::Transient;
     }
     verdict.processed = was_perhaps_processed(observed, verdict, context);
-    verdict.invited &= !context.perhaps_redirected;
+    verdict.shows_deduplication &= context.redirect == Redirect::None;
+    verdict.left_origin = context.redirect == Redirect::ToOtherOrigin
+        || matches!(observed, Observed::Error(cause) if has_left_origin(cause));
     (outcome, with_users_rule(verdict, observed, &plain, context))
 }
 
@@ -102,7 +114,7 @@ pub(crate) fn attempt(observed: Observed<'_>, context: &Context<'_>) -> (Outcome
 /// error says on its face.
 fn was_perhaps_processed(observed: Observed<'_>, verdict: Verdict, context: &Context<'_>) -> bool {
     // The first request ran, whatever became of the one that it was redirected to.
-    if context.perhaps_redirected {
+    if context.redirect != Redirect::None {
         return true;
     }
     if let Some(beneath) = context.beneath {
@@ -157,8 +169,10 @@ fn of_response(
         return (Outcome::ErrorEvent(status), verdict);
     }
     match is_success {
-        true => (outcome, Verdict::perhaps_processed(Class::Success)),
-        false => (outcome, response(&reply)),
+        true if context.is_wrong_range => (outcome, Verdict::stop()),
+        // Only the user's rule could find a success worth a retry, and so need its wait.
+        true if context.retry_if.is_none() => (outcome, Verdict::perhaps_processed(Class::Success)),
+        _ => (outcome, response(&reply)),
     }
 }
 
@@ -185,7 +199,7 @@ fn reply<'a>(
         after_perhaps_processed: context.after_perhaps_processed,
         generation: context.is_generation(),
         grpc: head.is_grpc(),
-        patience: context.patience,
+        longest_wait: context.longest_wait,
         clock: context.clock,
     }
 }
@@ -251,15 +265,16 @@ fn with_users_rule(
     });
     // Where the rule agrees with the layer, the layer's class says more.
     let agrees = users.class.is_worth_retrying() == own.class.is_worth_retrying();
-    let is_known_to_have_run = context.perhaps_redirected || own.replayed;
+    let is_known_to_have_run = context.redirect != Redirect::None || own.replayed;
+    let class = match users.class {
+        Class::RateLimited => Class::RateLimited,
+        _ if agrees => own.class,
+        class => class,
+    };
     Verdict {
-        class: match users.class {
-            Class::RateLimited => Class::RateLimited,
-            _ if agrees => own.class,
-            class => class,
-        },
+        class,
         processed: own.processed && (users.processed || is_known_to_have_run),
-        hint: own.hint.max(users.hint),
+        hint: own.hint.max(users.hint).filter(|_| class != Class::Success),
         ..own
     }
 }

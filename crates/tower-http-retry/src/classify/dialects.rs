@@ -210,7 +210,7 @@ const KEY_REUSED_CODES: &[&str] = &[
 /// The first rule that matches counts. So those that show an effect come first, and then those that
 /// stop a call.
 ///
-/// No rule clears a 500, 502 or 504: a server may pass on another's refusal after work of its own.
+/// No rule clears a 500, 502 or 504: a server may pass on another's rejection after work of its own.
 pub(super) const RULES: &[Rule] = &[
     // tower-http-idempotency.
     rule(&[409], &[Problem("in-progress")], InProgress),

@@ -89,8 +89,8 @@ fn retry_delay(info: &[u8]) -> Option<Duration> {
     let (mut seconds, mut nanos) = (0, 0);
     for field in fields(delay) {
         match field {
-            (1, Field::Number(number)) => seconds = number,
-            (2, Field::Number(number)) => nanos = number,
+            (1, ProtoField::Number(number)) => seconds = number,
+            (2, ProtoField::Number(number)) => nanos = number,
             _ => {}
         }
     }
@@ -100,7 +100,7 @@ fn retry_delay(info: &[u8]) -> Option<Duration> {
 }
 
 /// The value of a protobuf field.
-enum Field<'a> {
+enum ProtoField<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
@@ -108,23 +108,23 @@ enum Field<'a> {
 /// The strings or messages in the field of this number.
 fn nested(message: &[u8], number: u64) -> impl Iterator<Item = &[u8]> {
     fields(message).filter_map(move |field| match field {
-        (own, Field::Bytes(bytes)) if own == number => Some(bytes),
+        (own, ProtoField::Bytes(bytes)) if own == number => Some(bytes),
         _ => None,
     })
 }
 
 /// The fields of a protobuf message, with their numbers, up to the first that is malformed.
-fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, Field<'_>)> {
+fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, ProtoField<'_>)> {
     iter::from_fn(move || {
         let key = varint(&mut message)?;
         let length = match key & 7 {
-            0 => return Some((key >> 3, Field::Number(varint(&mut message)?))),
+            0 => return Some((key >> 3, ProtoField::Number(varint(&mut message)?))),
             1 => 8,
             2 => usize::try_from(varint(&mut message)?).ok()?,
             5 => 4,
             _ => return None,
         };
-        Some((key >> 3, Field::Bytes(message.split_off(..length)?)))
+        Some((key >> 3, ProtoField::Bytes(message.split_off(..length)?)))
     })
 }
 

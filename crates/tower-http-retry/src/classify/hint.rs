@@ -49,7 +49,7 @@ fn read_all<T>(headers: &HeaderMap, name: &str, read: impl Fn(&str) -> Option<T>
 
 /// What the rate-limit fields of a response say, taken together.
 #[derive(Default)]
-pub(super) struct Limits {
+pub(super) struct RateLimitFields {
     /// Nothing remains of some limit.
     pub(super) exhausted: bool,
     /// The latest reset of the limits of which nothing remains.
@@ -58,10 +58,10 @@ pub(super) struct Limits {
     pub(super) uncounted_reset: Option<Duration>,
 }
 
-impl Limits {
+impl RateLimitFields {
     pub(super) fn read(headers: &HeaderMap, clock: SystemTime) -> Self {
         let mut limits = Self::default();
-        // This runs for successes too, and most have no such field.
+        // Most responses have no such field.
         if headers.keys().any(|name| name.as_str().contains("limit")) {
             let now = server_time(headers, clock);
             COUNTERS

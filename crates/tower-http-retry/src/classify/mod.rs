@@ -23,9 +23,9 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode};
 
 #[cfg(feature = "reqwest")]
-pub(crate) use self::error::reqwest::FirstHop;
+pub(crate) use self::error::{PerhapsSent, reqwest::FirstHop};
 pub(crate) use self::{
-    attempt::{Beneath, Context, Observed, attempt, wants_body},
+    attempt::{Beneath, Context, Observed, Redirect, attempt, wants_body},
     error::{chain, error},
     llm::{FirstEvent, has_whole_answer, is_event_stream, only_generates},
     request::is_idempotent,
@@ -35,7 +35,7 @@ pub(crate) use self::{
 };
 use self::{
     encoding::decoded,
-    error::{is_go_away, is_refused_stream},
+    error::{has_left_origin, is_go_away, is_refused_stream},
     grpc::grpc_status,
     response::response,
 };
@@ -64,7 +64,7 @@ pub(crate) struct Reply<'a> {
     /// The request was gRPC.
     pub(crate) grpc: bool,
     /// The longest wait that the call could still make.
-    pub(crate) patience: Duration,
+    pub(crate) longest_wait: Duration,
     /// The local time at receipt, for a response without a `Date`.
     pub(crate) clock: SystemTime,
 }

@@ -9,7 +9,7 @@ use super::{
     },
     document::{self, Document},
     grpc,
-    hint::{self, Limits},
+    hint::{self, RateLimitFields},
     items,
 };
 
@@ -51,7 +51,11 @@ pub(crate) fn wants_body(reply: &Reply<'_>) -> bool {
 /// Says what a response shows about its attempt.
 pub(crate) fn response(reply: &Reply<'_>) -> Verdict {
     let verdict = if is_success(reply.status, reply.headers, reply.grpc) {
-        Verdict::perhaps_processed(Class::Success)
+        let reset = || RateLimitFields::read(reply.headers, reply.clock).reset;
+        Verdict {
+            hint: hint::stated(reply.headers, reply.clock).or_else(reset),
+            ..Verdict::perhaps_processed(Class::Success)
+        }
     } else if reply.grpc && grpc::failed(reply.headers) {
         grpc::failure(reply.headers, hint::stated(reply.headers, reply.clock))
     } else {
@@ -62,7 +66,7 @@ pub(crate) fn response(reply: &Reply<'_>) -> Verdict {
 
 fn failure(reply: &Reply<'_>) -> Verdict {
     let document = Document::read(reply);
-    let limits = Limits::read(reply.headers, reply.clock);
+    let limits = RateLimitFields::read(reply.headers, reply.clock);
     let in_headers = hint::stated(reply.headers, reply.clock);
 
     let shows = |sign: &Sign| match sign {
@@ -88,10 +92,10 @@ fn failure(reply: &Reply<'_>) -> Verdict {
     };
     let stated = in_headers.max(document.wait);
     let hint = stated.or(implied).or(rule.and_then(|rule| rule.wait));
-    let fits = hint.is_some_and(|wait| wait < reply.patience);
+    let fits = hint.is_some_and(|wait| wait < reply.longest_wait);
     // A key that a layer beneath added may be another on the next attempt.
     let deduplicated = |class| Verdict {
-        invited: reply.has_key,
+        shows_deduplication: reply.has_key,
         ..Verdict::perhaps_processed(class)
     };
 
@@ -145,7 +149,7 @@ fn with_servers_word(mut verdict: Verdict, reply: &Reply<'_>) -> Verdict {
     verdict.replayed = says(reply.headers, REPLAYED, "true");
     let declined = says(reply.headers, SHOULD_RETRY, "false");
 
-    // An idempotency layer stores even these refusals, since the handler may have had an effect
+    // An idempotency layer stores even these rejections, since the handler may have had an effect
     // before it sent one, and marks them so.
     let may_be_stored = verdict.class == Class::RateLimited && reply.grpc
         || matches!(reply.status.as_u16(), 408 | 429 | 500..);
@@ -159,9 +163,10 @@ fn with_servers_word(mut verdict: Verdict, reply: &Reply<'_>) -> Verdict {
     }
     if verdict.replayed || declined || grpc::forbids_retry(reply) {
         verdict.class = Class::Permanent;
-        verdict.invited = false;
+        verdict.shows_deduplication = false;
     } else if says(reply.headers, SHOULD_RETRY, "true") {
-        verdict.invited |= reply.has_key && says(reply.headers, SHOULD_RETRY_WITH_KEY, "true");
+        verdict.shows_deduplication |=
+            reply.has_key && says(reply.headers, SHOULD_RETRY_WITH_KEY, "true");
         if verdict.class == Class::Permanent {
             verdict.class = Class::Transient;
         }

@@ -26,9 +26,11 @@ pub struct Verdict {
     /// The server's wait, from receipt of the head.
     pub(crate) hint: Option<Duration>,
     /// The server has shown that it deduplicates this key, which is grounds for a repeat.
-    pub(crate) invited: bool,
+    pub(crate) shows_deduplication: bool,
     /// The response is the stored answer to an earlier request with the same key.
     pub(crate) replayed: bool,
+    /// A redirect took the request to another origin.
+    pub(crate) left_origin: bool,
 }
 
 impl Verdict {
@@ -73,8 +75,9 @@ impl Verdict {
             class,
             processed: true,
             hint: None,
-            invited: false,
+            shows_deduplication: false,
             replayed: false,
+            left_origin: false,
         }
     }
 }

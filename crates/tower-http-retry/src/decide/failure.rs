@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{Grounds, State, StopReason};
 use crate::{
-    classify::{Class, Outcome},
+    classify::{Class, ErrorKind, Outcome},
     time::HORIZON,
 };
 
@@ -36,6 +36,10 @@ impl State {
             _ if self.is_outcome_unknown(grounds, method) => Failure::OutcomeUnknown,
             StopReason::OutOfQuota => Failure::OutOfQuota,
             StopReason::NotSendable => Failure::Permanent,
+            // Shed load is not retried here, but it passes.
+            _ if self.last_outcome() == Some(Outcome::Error(ErrorKind::Rejected)) => {
+                Failure::Transient
+            }
             _ if self.verdict.class == Class::Permanent => Failure::Permanent,
             _ => Failure::Transient,
         })
@@ -65,6 +69,7 @@ impl State {
     /// When to come back, if the server said. A hint to the other attempt of a hedge still stands.
     pub(crate) fn retry_after(&self, now: Instant) -> Option<Duration> {
         let left = Some(self.not_before.left(now)).filter(|left| !left.is_zero());
-        self.verdict.hint.max(left).map(|wait| wait.min(HORIZON))
+        let hint = self.verdict.hint.filter(|_| !self.has_slept);
+        hint.max(left).map(|wait| wait.min(HORIZON))
     }
 }

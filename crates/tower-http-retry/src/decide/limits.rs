@@ -18,7 +18,7 @@ const DEFAULT_MAX_ELAPSED: Duration = Duration::from_secs(600);
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct TimeLimits {
     /// Runs from `call` to the end of the response body.
     pub(crate) deadline: When,
     /// Runs from the first send, or the upload's last progress, to the final response head.
@@ -29,7 +29,7 @@ pub(crate) struct Limits {
     pub(crate) is_set: bool,
 }
 
-impl Limits {
+impl TimeLimits {
     #[inline(always)]
     pub(crate) fn new(settings: &Settings, head: &Parts, is_grpc: bool, now: Instant) -> Self {
         let mut deadline = settings.deadline.map(|time| When::after(now, time));
@@ -63,7 +63,7 @@ impl Limits {
 
     /// The limit for a call that has sent nothing yet.
     #[inline]
-    pub(super) fn end_of_queueing(&self) -> When {
+    pub(crate) fn end_of_queueing(&self) -> When {
         self.deadline.min(self.inherited)
     }
 

@@ -14,7 +14,7 @@ mod tests;
 pub use attempt::Attempt;
 pub use failure::Failure;
 pub(crate) use grounds::Grounds;
-pub(crate) use limits::Limits;
+pub(crate) use limits::TimeLimits;
 pub(crate) use next::{Decision, Facts};
 pub use reason::StopReason;
 pub(crate) use state::State;

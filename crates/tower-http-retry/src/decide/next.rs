@@ -52,9 +52,12 @@ impl State {
             return Decision::Stop(reason);
         }
         let is_safe = match facts.grounds {
-            Grounds::Idempotent | Grounds::Deduplicated => true,
-            Grounds::None => !verdict.processed || verdict.invited,
-            Grounds::Forbidden => !verdict.processed,
+            _ if !self.last_may_have_applied() => true,
+            // A declaration for one origin does not cover another that it redirects to.
+            Grounds::Deduplicated => !verdict.left_origin || settings.upstream_deduplicates,
+            Grounds::Idempotent => true,
+            Grounds::None => verdict.shows_deduplication,
+            Grounds::Forbidden => false,
         };
         Decision::Stop(match verdict.class {
             Class::Success => StopReason::Succeeded,

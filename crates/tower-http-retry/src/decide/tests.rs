@@ -1,12 +1,13 @@
 use std::time::Duration;
 
-use http::{Method, Request, StatusCode};
+use http::{Method, Request, StatusCode, request::Builder};
 use tokio::time::Instant;
 
 use super::{state::LEAST_ROOM, *};
 use crate::{
     classify::{Class, ErrorKind, Outcome, Verdict},
-    policy::{Backoff, MaxAttempts, Settings},
+    policy::{Backoff, Deadline, MaxAttempts, Repeatable, Settings},
+    request::{Snapshot, grpc},
     time::{HORIZON, When},
 };
 
@@ -35,9 +36,14 @@ fn call_within(time: Duration) -> Call {
 }
 
 fn call_with(change: impl FnOnce(&mut Settings)) -> Call {
+    call_for(Request::builder(), change)
+}
+
+fn call_for(request: Builder, change: impl FnOnce(&mut Settings)) -> Call {
     let (mut settings, now) = (Settings::default(), Instant::now());
     change(&mut settings);
-    let limits = Limits::new(&settings, &Request::new(()).into_parts().0, false, now);
+    let head = request.body(()).unwrap().into_parts().0;
+    let limits = TimeLimits::new(&settings, &head, grpc::is_grpc(&head), now);
     Call {
         state: State::new(limits, now),
         settings,
@@ -77,8 +83,8 @@ impl Call {
         self.ends(Outcome::Status(StatusCode::BAD_GATEWAY), verdict, took)
     }
 
-    fn excused(mut self) -> Self {
-        self.state.on_excused(&self.settings);
+    fn uncounted(mut self) -> Self {
+        self.state.on_uncounted(&self.settings);
         self
     }
 
@@ -130,7 +136,7 @@ fn only_what_may_pass_is_worth_another_attempt() {
 
 #[test]
 fn what_may_have_been_processed_needs_grounds_or_verifying() {
-    for (grounds, invited, is_safe) in [
+    for (grounds, shows_deduplication, is_safe) in [
         (Grounds::Idempotent, false, true),
         (Grounds::Deduplicated, false, true),
         (Grounds::None, true, true),
@@ -138,7 +144,7 @@ fn what_may_have_been_processed_needs_grounds_or_verifying() {
         (Grounds::Forbidden, true, false),
     ] {
         let verdict = Verdict {
-            invited,
+            shows_deduplication,
             ..Verdict::retry()
         };
         let (plain, verified) = match is_safe {
@@ -186,7 +192,7 @@ fn only_a_hard_cap_counts_excused_attempts() {
     let running = Verdict::unprocessed(Class::InProgress);
     let after = |attempts, max| {
         let call = call_with(|settings| settings.max_attempts = max);
-        (0..attempts).fold(call, |call, _| call.gets(running).excused())
+        (0..attempts).fold(call, |call, _| call.gets(running).uncounted())
     };
     assert_eq!(
         after(4, MaxAttempts::Hard(4)).decide(0.0),
@@ -254,7 +260,7 @@ fn a_call_with_no_limit_waits_two_minutes_in_all() {
     };
     let fits = after_100_s(call(), 20);
     assert_eq!(fits.decide(1.0), Decision::Wait(secs(20)));
-    assert_eq!(fits.state.patience(fits.now), secs(20));
+    assert_eq!(fits.state.longest_wait(fits.now), secs(20));
     assert_eq!(fits.state.latest_start(None, fits.now), fits.now + secs(20));
     assert_eq!(after_100_s(call(), 21).decide(0.0), TOO_LONG);
     let limited = call_with(|settings| settings.max_elapsed = Some(secs(300)));
@@ -421,4 +427,209 @@ fn a_rejection_that_an_earlier_attempt_may_have_caused_settles_nothing() {
         let failure = call.failure(StopReason::NotRetryable, method.clone());
         assert_eq!(failure, Some(expected), "{grounds:?} {method} {status}");
     }
+}
+
+#[test]
+fn a_reused_key_is_never_a_plain_failure_but_shed_load_is_a_passing_one() {
+    let reused = call()
+        .on(Grounds::Idempotent)
+        .gets_status(422, Verdict::perhaps_processed(Class::KeyReused));
+    assert_eq!(
+        reused.failure(StopReason::KeyReused, Method::POST),
+        Some(Failure::OutcomeUnknown)
+    );
+    let shed = Outcome::Error(ErrorKind::Rejected);
+    let shed = call().ends(shed, Verdict::stop().not_processed(), secs(0));
+    assert_eq!(
+        shed.failure(StopReason::NotRetryable, Method::POST),
+        Some(Failure::Transient)
+    );
+}
+
+#[test]
+fn only_a_declaration_for_every_upstream_covers_a_redirect_to_another() {
+    let redirected = Verdict {
+        left_origin: true,
+        ..Verdict::retry()
+    };
+    let decide = |everywhere| {
+        let call = call_with(|settings| settings.upstream_deduplicates = everywhere);
+        call.on(Grounds::Deduplicated).gets(redirected).decide(0.0)
+    };
+    assert_eq!(
+        (decide(true), decide(false)),
+        (AT_ONCE, Decision::Stop(StopReason::NotRepeatable))
+    );
+}
+
+#[test]
+fn grounds_come_from_the_caller_the_method_the_route_or_a_declared_key() {
+    let grounds = |request: Builder, llm, upstream_deduplicates| {
+        let parts = request.body(()).unwrap().into_parts().0;
+        let mut head = Snapshot::without_headers(&parts, false, 0);
+        head.keep_headers(&parts.headers);
+        let settings = Settings {
+            llm,
+            upstream_deduplicates,
+            ..Settings::default()
+        };
+        Grounds::of(&head, &settings, || Some("{}".into()))
+    };
+    let keyed = || Request::post("/v1/embeddings").header("idempotency-key", "k");
+    assert_eq!(
+        grounds(Request::get("/"), false, false),
+        Grounds::Idempotent
+    );
+    assert_eq!(grounds(keyed(), false, false), Grounds::None);
+    assert_eq!(grounds(keyed(), true, false), Grounds::Idempotent);
+    assert_eq!(grounds(keyed(), false, true), Grounds::Deduplicated);
+    assert_eq!(
+        grounds(Request::post("/v1/files"), true, true),
+        Grounds::None
+    );
+    assert_eq!(
+        grounds(keyed().extension(Repeatable::No), true, true),
+        Grounds::Forbidden
+    );
+}
+
+#[test]
+fn the_earliest_limit_binds() {
+    let end = |request, deadline: Option<u64>| {
+        let call = call_for(request, |settings| settings.deadline = deadline.map(secs));
+        let end = call.gets(REJECTED);
+        (
+            end.state.end().left(end.now).as_secs_f64().round(),
+            end.state.limits.name_of(end.state.end()),
+        )
+    };
+    let with = |deadline| Request::get("/").extension(deadline);
+    assert_eq!(
+        end(with(Deadline::after(secs(5))), None),
+        (5.0, StopReason::Deadline)
+    );
+    assert_eq!(
+        end(with(Deadline::after(secs(5))), Some(3)),
+        (3.0, StopReason::Deadline)
+    );
+    let grpc = Request::post("/").header("content-type", "application/grpc");
+    assert_eq!(
+        end(grpc.header("grpc-timeout", "2S"), Some(3)),
+        (2.0, StopReason::Deadline)
+    );
+    let from_above = Deadline {
+        head: When::after(Instant::now(), secs(7)),
+        ..Deadline::after(Duration::MAX)
+    };
+    assert_eq!(end(with(from_above), None), (7.0, StopReason::MaxElapsed));
+}
+
+#[test]
+fn max_elapsed_starts_again_with_an_upload_a_late_poll_or_a_cut() {
+    let after_a_minute = |event: fn(&mut State, Instant)| {
+        let mut call = call();
+        call.state.on_send(call.now);
+        event(&mut call.state, call.now + secs(60));
+        call.state.end().left(call.now).as_secs()
+    };
+    assert_eq!(
+        after_a_minute(|state, _| state.on_upload_progress(None)),
+        600
+    );
+    assert_eq!(
+        after_a_minute(|state, now| state.on_upload_progress(Some(now))),
+        660
+    );
+    assert_eq!(after_a_minute(State::on_late_start), 660);
+    assert_eq!(after_a_minute(|state, now| state.on_cut(false, now)), 660);
+}
+
+#[test]
+fn a_cut_is_a_failed_attempt_unless_its_part_brought_bytes() {
+    for (is_free, expected) in [
+        (false, Decision::Stop(StopReason::MaxAttempts)),
+        (true, AT_ONCE),
+    ] {
+        let call = call_with(|settings| settings.max_attempts = MaxAttempts::Hard(2));
+        let mut call = call.on(Grounds::Idempotent).gets(REJECTED).gets(REJECTED);
+        call.state.on_cut(is_free, call.now);
+        assert_eq!(call.decide(0.0), expected);
+        let cut = Attempt::new(2, Outcome::Error(ErrorKind::Transport), secs(0));
+        assert_eq!(call.state.history, [cut]);
+    }
+}
+
+#[test]
+fn only_attempts_in_flight_are_abandoned_and_they_may_have_applied() {
+    let mut call = call().gets(REJECTED);
+    call.state.on_abandon(None, call.now);
+    assert!(!call.state.may_have_applied());
+    let (_, hedge) = (call.state.on_send(call.now), call.state.on_send(call.now));
+    call.state.on_abandon(Some(hedge), call.now + secs(1));
+    assert_eq!(
+        call.state.history[1..],
+        [Attempt::new(2, Outcome::Abandoned, secs(1))]
+    );
+    assert!(call.state.may_have_applied());
+    call.state.on_abandon(None, call.now);
+    assert_eq!(call.state.history[2].number, hedge);
+}
+
+#[test]
+fn a_hint_is_passed_on_until_it_has_been_slept_through() {
+    assert_eq!(
+        call().gets(REJECTED).state.retry_after(Instant::now()),
+        None
+    );
+    let mut call = call().gets(REJECTED.after(secs(5)));
+    call.state.on_wait(secs(6));
+    assert_eq!(call.state.retry_after(call.now + secs(2)), Some(secs(5)));
+    let mut call = call.sleeps(secs(6));
+    assert_eq!(
+        (call.state.retry_after(call.now), call.state.history[0].wait),
+        (None, Some(secs(6)))
+    );
+    call.state.on_denied(Some(secs(9)), call.now);
+    assert_eq!(call.state.retry_after(call.now), Some(secs(9)));
+}
+
+#[test]
+fn each_failed_attempt_is_logged_once_and_only_an_unheld_first_is_untroubled() {
+    let mut call = call().gets(REJECTED);
+    assert!(call.state.is_untroubled());
+    call.state.pacer_wait = secs(1);
+    assert!(!call.state.is_untroubled());
+    assert_eq!(call.state.take_unlogged().len(), 1);
+    call.state.pacer_wait = secs(0);
+    let success = Verdict::perhaps_processed(Class::Success);
+    let mut call = call.gets(REJECTED).gets_status(200, success);
+    assert!(!call.state.is_untroubled());
+    let numbers: Vec<_> = call
+        .state
+        .take_unlogged()
+        .iter()
+        .map(|attempt| attempt.number)
+        .collect();
+    assert_eq!(numbers, [2]);
+}
+
+#[test]
+fn a_stop_has_a_label_and_a_kind_of_error() {
+    let reasons = [
+        StopReason::Deadline,
+        StopReason::MaxElapsed,
+        StopReason::Shutdown,
+    ];
+    assert_eq!(
+        reasons.map(StopReason::error_kind),
+        [
+            ErrorKind::Deadline,
+            ErrorKind::MaxElapsed,
+            ErrorKind::Rejected
+        ]
+    );
+    assert_eq!(
+        reasons.map(StopReason::as_str),
+        ["deadline", "max_elapsed", "shutdown"]
+    );
 }

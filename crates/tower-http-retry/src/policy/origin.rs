@@ -15,14 +15,19 @@ impl Origin {
         if uri.path() != "/" || uri.query().is_some() {
             return None;
         }
+        Self::of(&uri)
+    }
+
+    /// `None` for a relative URI.
+    pub(crate) fn of(uri: &Uri) -> Option<Self> {
         Some(Self {
             scheme: uri.scheme_str()?.to_owned(),
             host: uri.host()?.to_owned(),
-            port: port(&uri),
+            port: port(uri),
         })
     }
 
-    pub(super) fn matches(&self, uri: &Uri) -> bool {
+    pub(crate) fn matches(&self, uri: &Uri) -> bool {
         let same = |ours: &str, theirs: Option<&str>| {
             theirs.is_some_and(|theirs| ours.eq_ignore_ascii_case(theirs))
         };

@@ -15,9 +15,9 @@ use crate::{
 /// The message says what happened, after how many attempts, why the call stopped and whether it may
 /// have applied. It names the origin, but no path or query. The inner error, whose text may hold
 /// anything, is left to [`source`](StdError::source).
-pub struct Error(Box<Inner>);
+pub struct Error(Box<Details>);
 
-struct Inner {
+struct Details {
     kind: ErrorKind,
     report: Report,
     /// Method and origin.
@@ -33,7 +33,7 @@ impl Error {
         method: &Method,
     ) -> Self {
         let target = format!("{method} {}", report.origin).trim_end().to_owned();
-        Self(Box::new(Inner {
+        Self(Box::new(Details {
             kind,
             report,
             target,
@@ -80,11 +80,12 @@ impl Error {
             elapsed: Duration::ZERO,
             budget_wait: Duration::ZERO,
             pacer_wait: Duration::ZERO,
+            lacks_grounds: false,
             origin: String::new(),
             request_id: super::events::random_id(),
             key: None,
         };
-        Self(Box::new(Inner {
+        Self(Box::new(Details {
             kind: ErrorKind::Other,
             report,
             target: "request".to_owned(),

@@ -32,6 +32,8 @@ pub struct Report {
     pub(super) elapsed: Duration,
     pub(super) budget_wait: Duration,
     pub(super) pacer_wait: Duration,
+    /// The call stopped for want of grounds that the user could give.
+    pub(super) lacks_grounds: bool,
     pub(super) origin: String,
     pub(super) request_id: String,
     pub(super) key: Option<String>,
@@ -57,6 +59,7 @@ impl Report {
             elapsed: now.saturating_duration_since(state.started),
             budget_wait: state.budget_wait,
             pacer_wait: state.pacer_wait,
+            lacks_grounds: reason == StopReason::NotRepeatable && grounds != Grounds::Forbidden,
             origin: head.origin(),
             request_id: request_id.to_owned(),
             key: key.map(|key| String::from_utf8_lossy(key).into_owned()),
@@ -172,7 +175,7 @@ impl fmt::Display for Report {
         }
         f.write_str(match self.stop_reason {
             StopReason::KeyReused => "; find out what that was before using a new key",
-            StopReason::NotRepeatable => {
+            _ if self.lacks_grounds => {
                 "; the request may have been applied; to allow a repeat, mark the request \
                  `Repeatable::Yes`, declare `upstream_deduplicates` or `origin_deduplicates`, \
                  or set a `verify` hook"

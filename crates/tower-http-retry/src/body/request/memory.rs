@@ -1,42 +1,45 @@
 //! How much of a stream is recorded, and from which of the layer's caps.
 
-use super::tape::Tape;
+use super::recording::Recording;
 use crate::body::{Cap, Lease};
 
 /// What is recorded of a stream that does not state its length. It may never end.
 const SMALL: usize = 1 << 20;
 /// The longest stated length that is recorded. It covers forms, images and documents.
 const LARGE: usize = 32 << 20;
-/// The size of each of the two caps.
+/// The size of each cap.
 const CAP: usize = 256 << 20;
 
-/// The memory that a layer's calls may hold for their retries.
+/// The memory that a layer's calls may hold for their retries. Each use has a cap of its own, so
+/// that none can take what another needs.
 pub(crate) struct Memory {
-    /// For failed responses, and for recordings up to [`SMALL`].
+    responses: Cap,
+    /// For recordings up to [`SMALL`].
     small: Cap,
-    /// For longer recordings, so that they cannot use up the room that other retries need.
+    /// For longer recordings.
     large: Cap,
 }
 
 impl Memory {
     pub(crate) fn new(replay_limit: Option<usize>) -> Self {
         Self {
+            responses: Cap::new(CAP),
             small: Cap::new(CAP),
             large: Cap::new(CAP.max(replay_limit.unwrap_or_default())),
         }
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.small.used() + self.large.used()
+        self.responses.used() + self.small.used() + self.large.used()
     }
 
-    /// Room for the start of a failed response.
+    /// Reservation for the start of a failed response.
     pub(crate) fn lease(&self, bytes: usize) -> Option<Lease> {
-        self.small.lease(bytes)
+        self.responses.lease(bytes)
     }
 
     /// An empty recording, for a stream that may have stated its length.
-    pub(super) fn tape(&self, stated: Option<u64>, replay_limit: Option<usize>) -> Tape {
+    pub(super) fn recording(&self, stated: Option<u64>, replay_limit: Option<usize>) -> Recording {
         let limit = match stated {
             Some(length) => {
                 let limit = replay_limit.unwrap_or(LARGE);
@@ -44,24 +47,24 @@ impl Memory {
             }
             None => replay_limit.unwrap_or(SMALL),
         };
-        let room = Room {
+        let reservation = Reservation {
             lease: self.small.empty_lease(),
             large: Some(self.large.clone()),
             stated: stated.map_or(0, |length| length.try_into().unwrap_or(usize::MAX)),
         };
-        Tape::empty(limit, room)
+        Recording::empty(limit, reservation)
     }
 }
 
 /// One recording's share of the [`Memory`].
-pub(super) struct Room {
+pub(super) struct Reservation {
     lease: Lease,
     /// The cap to move to, until the recording has.
     large: Option<Cap>,
     stated: usize,
 }
 
-impl Room {
+impl Reservation {
     /// Makes room for a recording of `len` bytes in all.
     #[must_use]
     pub(super) fn fit(&mut self, len: usize) -> bool {

@@ -4,7 +4,7 @@ mod checksum;
 mod factory;
 mod memory;
 mod recorded;
-mod tape;
+mod recording;
 mod upload;
 
 use std::{

@@ -14,12 +14,12 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::tape::Tape;
+use super::recording::Recording;
 use crate::body::data_len;
 
 /// Shared by the call and each attempt's reader, which hyper polls from a task of its own.
-pub(super) struct Recording<T: ?Sized> {
-    pub(super) tape: Tape,
+pub(super) struct SharedStream<T: ?Sized> {
+    pub(super) recording: Recording,
     /// Only readers of this generation may read.
     generation: u32,
     readers: usize,
@@ -37,15 +37,15 @@ pub(super) struct Recording<T: ?Sized> {
     source: T,
 }
 
-impl<T: ?Sized> Recording<T> {
+impl<T: ?Sized> SharedStream<T> {
     pub(super) fn is_replayable(&self) -> bool {
-        !self.failed && !matches!(self.tape, Tape::Lost)
+        !self.failed && !matches!(self.recording, Recording::Lost)
     }
 
     /// What was recorded, once no reader can add to it.
     pub(super) fn sent(&self) -> Option<Bytes> {
-        match &self.tape {
-            Tape::Frames(frames) if self.ended || self.readers == 0 => Some(frames.to_bytes()),
+        match &self.recording {
+            Recording::Frames(frames) if self.ended || self.readers == 0 => Some(frames.to_bytes()),
             _ => None,
         }
     }
@@ -57,18 +57,18 @@ impl<T: ?Sized> Recording<T> {
     }
 }
 
-fn lock<T: ?Sized>(recording: &Mutex<Recording<T>>) -> MutexGuard<'_, Recording<T>> {
-    recording.lock().unwrap_or_else(|poisoned| {
+fn lock<T: ?Sized>(shared: &Mutex<SharedStream<T>>) -> MutexGuard<'_, SharedStream<T>> {
+    shared.lock().unwrap_or_else(|poisoned| {
         // The caller's stream panicked.
-        let mut recording = PoisonError::into_inner(poisoned);
-        recording.failed = true;
-        recording
+        let mut shared = PoisonError::into_inner(poisoned);
+        shared.failed = true;
+        shared
     })
 }
 
 /// The call's hold on a recording.
 pub(super) struct Stream<B> {
-    recording: Arc<Mutex<Recording<dyn Send>>>,
+    shared: Arc<Mutex<SharedStream<dyn Send>>>,
     open: Box<dyn Fn() -> B + Send>,
     can_abort: bool,
 }
@@ -78,8 +78,8 @@ impl<B: 'static> Stream<B> {
     where
         T: Body<Data = Bytes> + Send + Unpin + 'static,
     {
-        let recording = Arc::new(Mutex::new(Recording {
-            tape: Tape::Lost,
+        let shared = Arc::new(Mutex::new(SharedStream {
+            recording: Recording::Lost,
             generation: 0,
             readers: 0,
             started: false,
@@ -92,16 +92,16 @@ impl<B: 'static> Stream<B> {
             source,
         }));
         Self {
-            recording: recording.clone(),
-            open: Box::new(move || wrap(Recorded::new(recording.clone()))),
+            shared: shared.clone(),
+            open: Box::new(move || wrap(Recorded::new(shared.clone()))),
             can_abort: error_builder::<T::Error>().is_some(),
         }
     }
 }
 
 impl<B> Stream<B> {
-    pub(super) fn lock(&self) -> MutexGuard<'_, Recording<dyn Send + 'static>> {
-        lock(&self.recording)
+    pub(super) fn lock(&self) -> MutexGuard<'_, SharedStream<dyn Send + 'static>> {
+        lock(&self.shared)
     }
 
     pub(super) fn open(&self) -> B {
@@ -110,18 +110,18 @@ impl<B> Stream<B> {
 
     /// Takes the stream back from earlier attempts, and says whether it can be sent again.
     pub(super) fn poll_reclaim(&self, cx: &mut Context<'_>) -> Poll<bool> {
-        let mut recording = self.lock();
-        if !recording.is_replayable() {
+        let mut shared = self.lock();
+        if !shared.is_replayable() {
             return Poll::Ready(false);
         }
         if self.can_abort {
-            recording.generation = recording.generation.wrapping_add(1);
-            if let Some(reader) = recording.reader.take() {
+            shared.generation = shared.generation.wrapping_add(1);
+            if let Some(reader) = shared.reader.take() {
                 reader.wake();
             }
-        } else if !recording.ended && recording.readers > 0 {
+        } else if !shared.ended && shared.readers > 0 {
             // Such a reader can only end cleanly, which would pass a short body off as whole.
-            recording.call = Some(cx.waker().clone());
+            shared.call = Some(cx.waker().clone());
             return Poll::Pending;
         }
         Poll::Ready(true)
@@ -129,11 +129,11 @@ impl<B> Stream<B> {
 }
 
 impl<B> Drop for Stream<B> {
-    /// The last attempt's reader may outlive the call, and has no use for the tape.
+    /// The last attempt's reader may outlive the call, and has no use for the recording.
     fn drop(&mut self) {
-        let mut recording = self.lock();
-        if matches!(recording.tape, Tape::Frames(_)) {
-            recording.tape = Tape::Lost;
+        let mut shared = self.lock();
+        if matches!(shared.recording, Recording::Frames(_)) {
+            shared.recording = Recording::Lost;
         }
     }
 }
@@ -142,7 +142,7 @@ impl<B> Drop for Stream<B> {
 ///
 /// See [`Replay::record`](crate::Replay::record).
 pub struct Recorded<T> {
-    recording: Arc<Mutex<Recording<T>>>,
+    shared: Arc<Mutex<SharedStream<T>>>,
     generation: u32,
     replay: VecDeque<Frame<Bytes>>,
     /// Whether the stream has more, after `replay`.
@@ -152,16 +152,16 @@ pub struct Recorded<T> {
 }
 
 impl<T> Recorded<T> {
-    fn new(shared: Arc<Mutex<Recording<T>>>) -> Self {
-        let mut recording = lock(&shared);
-        recording.readers += 1;
+    fn new(stream: Arc<Mutex<SharedStream<T>>>) -> Self {
+        let mut shared = lock(&stream);
+        shared.readers += 1;
         Self {
-            generation: recording.generation,
-            replay: recording.tape.rewind(),
-            live: !recording.ended,
-            size: recording.size,
+            generation: shared.generation,
+            replay: shared.recording.rewind(),
+            live: !shared.ended,
+            size: shared.size,
             yielded: 0,
-            recording: shared.clone(),
+            shared: stream.clone(),
         }
     }
 }
@@ -181,48 +181,48 @@ where
         if this.is_end_stream() {
             return Poll::Ready(None);
         }
-        let mut recording = lock(&this.recording);
-        if recording.generation != this.generation {
+        let mut shared = lock(&this.shared);
+        if shared.generation != this.generation {
             return abort("a later attempt has taken over the request body");
         }
         if let Some(frame) = this.replay.pop_front() {
             this.yielded += data_len(&frame);
             return Poll::Ready(Some(Ok(frame)));
         }
-        if recording.failed {
+        if shared.failed {
             return abort("the request body has failed");
         }
 
-        let Poll::Ready(next) = Pin::new(&mut recording.source).poll_frame(cx) else {
-            recording.reader = Some(cx.waker().clone());
+        let Poll::Ready(next) = Pin::new(&mut shared.source).poll_frame(cx) else {
+            shared.reader = Some(cx.waker().clone());
             return Poll::Pending;
         };
         let frame = match next.transpose() {
             Ok(frame) => frame,
             Err(error) => {
-                recording.failed = true;
-                recording.wake_call();
+                shared.failed = true;
+                shared.wake_call();
                 return Poll::Ready(Some(Err(error)));
             }
         };
 
         // hyper does not poll for the `None` after trailers, or once `is_end_stream` is true.
         let is_last =
-            frame.as_ref().is_none_or(Frame::is_trailers) || recording.source.is_end_stream();
-        recording.failed = !recording.tape.accepts(frame.as_ref(), is_last);
-        if recording.failed {
+            frame.as_ref().is_none_or(Frame::is_trailers) || shared.source.is_end_stream();
+        shared.failed = !shared.recording.accepts(frame.as_ref(), is_last);
+        if shared.failed {
             return abort("the request body has changed since the last attempt");
         }
         // A body that comes in one piece is no upload, and buys the call no time.
-        if recording.started || !is_last {
-            recording.progress = Some(Instant::now());
+        if shared.started || !is_last {
+            shared.progress = Some(Instant::now());
         }
-        recording.started = true;
-        recording.ended = is_last;
+        shared.started = true;
+        shared.ended = is_last;
         this.live = !is_last;
         this.yielded += frame.as_ref().map_or(0, data_len);
-        if is_last || !recording.is_replayable() {
-            recording.wake_call();
+        if is_last || !shared.is_replayable() {
+            shared.wake_call();
         }
         Poll::Ready(frame.map(Ok))
     }
@@ -243,9 +243,9 @@ where
 
 impl<T> Drop for Recorded<T> {
     fn drop(&mut self) {
-        let mut recording = lock(&self.recording);
-        recording.readers -= 1;
-        recording.wake_call();
+        let mut shared = lock(&self.shared);
+        shared.readers -= 1;
+        shared.wake_call();
     }
 }
 

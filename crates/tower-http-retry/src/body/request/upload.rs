@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     BodyFactory, Memory, Replay, ReplayBody, Source, checksum::Checksum, recorded::Stream,
-    tape::Tape,
+    recording::Recording,
 };
 use crate::{body::MakeStatus, request::Snapshot};
 
@@ -28,12 +28,12 @@ impl<B: ReplayBody> Upload<B> {
             make_status,
         } = body.into_replay();
         if let Source::Stream(stream) = &source {
-            let mut recording = stream.lock();
-            let stated = recording.size.exact().or(content_length(head));
+            let mut shared = stream.lock();
+            let stated = shared.size.exact().or(content_length(head));
             is_empty |= stated == Some(0);
-            recording.tape = match head.extensions.get::<BodyFactory<B>>() {
-                Some(_) => Tape::Checksum(Checksum::default()),
-                None => memory.tape(stated, limit),
+            shared.recording = match head.extensions.get::<BodyFactory<B>>() {
+                Some(_) => Recording::Checksum(Checksum::default()),
+                None => memory.recording(stated, limit),
             };
         }
         Self {
@@ -69,7 +69,7 @@ fn content_length(head: &Parts) -> Option<u64> {
 fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<Stream<B>> {
     let (checksum, progress) = {
         let old = old.lock();
-        let Tape::Checksum(checksum) = &old.tape else {
+        let Recording::Checksum(checksum) = &old.recording else {
             return None;
         };
         (checksum.next(), old.progress)
@@ -83,7 +83,7 @@ fn reopen<B: ReplayBody>(old: &Stream<B>, factory: &BodyFactory<B>) -> Option<St
     else {
         return None;
     };
-    new.lock().tape = Tape::Checksum(checksum);
+    new.lock().recording = Recording::Checksum(checksum);
     // Or `max_elapsed` would count from the first send again, and may have passed long ago.
     new.lock().progress = progress;
     Some(new)
@@ -116,8 +116,8 @@ impl<B> Upload<B> {
     /// Whether all of the body is in memory, so that two attempts can send it at once.
     pub(crate) fn is_complete(&self) -> bool {
         self.stream().is_none_or(|stream| {
-            let recording = stream.lock();
-            recording.ended && matches!(recording.tape, Tape::Frames(_))
+            let shared = stream.lock();
+            shared.ended && matches!(shared.recording, Recording::Frames(_))
         })
     }
 

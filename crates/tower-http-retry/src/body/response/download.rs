@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Download {
     validator: (HeaderName, HeaderValue),
     /// An `ETag` that is not the validator must still be the same in each part.
@@ -77,7 +77,7 @@ impl Download {
     }
 
     /// The headers that ask for the rest.
-    pub(super) fn request(&self) -> [(HeaderName, HeaderValue); 2] {
+    pub(crate) fn request(&self) -> [(HeaderName, HeaderValue); 2] {
         let range = match self.end.filter(|end| Some(*end) != self.total) {
             Some(end) => format!("bytes={}-{}", self.position, end.saturating_sub(1)),
             None => format!("bytes={}-", self.position),
@@ -87,6 +87,16 @@ impl Download {
             (header::RANGE, range),
             (header::IF_RANGE, self.validator.1.clone()),
         ]
+    }
+
+    /// Whether [`join`](Self::join) would take this response.
+    pub(crate) fn goes_on_in(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        exact_len: Option<u64>,
+    ) -> bool {
+        self.clone().join(status, headers, exact_len).is_some()
     }
 
     /// Checks that a response goes on exactly where the download stopped, and gives the offset at

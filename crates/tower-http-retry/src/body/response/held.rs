@@ -10,13 +10,13 @@ use bytes::Bytes;
 use http_body::{Body, Frame};
 use tower::BoxError;
 
-use super::{BodyError, Extras, Item, ResponseBody, Source, Stall};
+use super::{BodyError, Extras, Item, ResponseBody, Stall, Unread};
 
 pub(crate) struct Held<R> {
     read: Vec<u8>,
     /// What came after `read`: the rest of a chunk, trailers, or an error.
     next: Option<Item>,
-    source: Source<R>,
+    source: Unread<R>,
     stall: Stall,
 }
 
@@ -25,7 +25,7 @@ impl<R> Held<R> {
         Self {
             read: Vec::new(),
             next: None,
-            source: Source::Inline { body },
+            source: Unread::Inline { body },
             stall: Stall::new(stall_timeout),
         }
     }
@@ -39,7 +39,7 @@ impl<R> Held<R> {
         Self {
             read: Vec::new(),
             next: (!bytes.is_empty()).then(|| Ok(Frame::data(bytes))),
-            source: Source::Ended,
+            source: Unread::Ended,
             stall: Stall::new(Duration::MAX),
         }
     }
@@ -73,10 +73,15 @@ where
     R: Body,
     R::Error: Into<BoxError>,
 {
+    /// The length that an unread body states.
+    pub(crate) fn exact_len(&self) -> Option<u64> {
+        self.source.get()?.size_hint().exact()
+    }
+
     /// Lets go of the connection and of all that is unread. If any was, the body ends in an error.
     pub(crate) fn discard_rest(&mut self) {
         self.read.shrink_to_fit();
-        let source = mem::replace(&mut self.source, Source::Ended);
+        let source = mem::replace(&mut self.source, Unread::Ended);
         if source
             .get()
             .is_some_and(|rest| self.next.is_some() || !rest.is_end_stream())
@@ -92,14 +97,14 @@ where
         mut is_enough: impl FnMut(&[u8]) -> bool,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        self.source = match mem::replace(&mut self.source, Source::Ended) {
-            Source::Inline { body } if body.is_end_stream() => Source::Ended,
-            Source::Inline { body } => Source::Boxed {
+        self.source = match mem::replace(&mut self.source, Unread::Ended) {
+            Unread::Inline { body } if body.is_end_stream() => Unread::Ended,
+            Unread::Inline { body } => Unread::Boxed {
                 body: Box::pin(body),
             },
             other => other,
         };
-        let Source::Boxed { body } = &mut self.source else {
+        let Unread::Boxed { body } = &mut self.source else {
             return Poll::Ready(());
         };
         loop {
@@ -108,7 +113,7 @@ where
                 Some(Ok(frame)) if frame.is_data() => frame.into_data().unwrap_or_default(),
                 end => {
                     self.next = end;
-                    self.source = Source::Ended;
+                    self.source = Unread::Ended;
                     return Poll::Ready(());
                 }
             };

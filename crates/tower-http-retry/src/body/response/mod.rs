@@ -43,7 +43,7 @@ pin_project! {
     /// stalls resumes, if the server's validator shows that the rest belongs to the same version.
     pub struct ResponseBody<R> {
         #[pin]
-        source: Source<R>,
+        source: Unread<R>,
         deadline: When,
         stall: Stall,
         make_status: Option<MakeStatus>,
@@ -53,8 +53,8 @@ pin_project! {
 }
 
 pin_project! {
-    #[project = SourceProj]
-    enum Source<R> {
+    #[project = UnreadProj]
+    enum Unread<R> {
         Inline { #[pin] body: R },
         // A body that was polled before it was handed over cannot move.
         Boxed { body: Pin<Box<R>> },
@@ -83,7 +83,7 @@ impl<R> ResponseBody<R> {
     #[inline]
     pub(crate) fn new(body: R, stall_timeout: Duration) -> Self {
         Self {
-            source: Source::Inline { body },
+            source: Unread::Inline { body },
             deadline: When::Never,
             stall: Stall::new(stall_timeout),
             make_status: None,
@@ -122,7 +122,7 @@ impl<R> Default for ResponseBody<R> {
     #[inline]
     fn default() -> Self {
         Self {
-            source: Source::Ended,
+            source: Unread::Ended,
             deadline: When::Never,
             stall: Stall::new(Duration::MAX),
             make_status: None,
@@ -131,7 +131,7 @@ impl<R> Default for ResponseBody<R> {
     }
 }
 
-impl<R> Source<R>
+impl<R> Unread<R>
 where
     R: Body,
     R::Error: Into<BoxError>,
@@ -147,9 +147,9 @@ where
     #[inline]
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         match self.project() {
-            SourceProj::Inline { body } => poll_bytes(body, cx),
-            SourceProj::Boxed { body } => poll_bytes(body.as_mut(), cx),
-            SourceProj::Ended => Poll::Ready(None),
+            UnreadProj::Inline { body } => poll_bytes(body, cx),
+            UnreadProj::Boxed { body } => poll_bytes(body.as_mut(), cx),
+            UnreadProj::Ended => Poll::Ready(None),
         }
     }
 }
@@ -191,7 +191,7 @@ where
     #[inline]
     fn end(self: Pin<&mut Self>) {
         let mut this = self.project();
-        this.source.set(Source::Ended);
+        this.source.set(Unread::Ended);
         if this.extras.is_some() {
             *this.extras = None;
         }

@@ -6,12 +6,12 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use http::{HeaderMap, Response};
+use http::Response;
 use http_body::Body;
 use sync_wrapper::SyncWrapper;
 use tower::BoxError;
 
-use super::{BodyError, Download, Item, ResponseBody, Source, Stall};
+use super::{BodyError, Download, Item, ResponseBody, Stall, Unread};
 use crate::{
     body::data_len,
     classify::{self, Class},
@@ -19,8 +19,8 @@ use crate::{
 
 /// A way to fetch a range of the response that a download came from.
 pub(crate) trait FetchRange<R>: Send {
-    /// Sends the request again with these headers, after a part that brought `part_len` bytes.
-    fn fetch(self: Box<Self>, headers: HeaderMap, part_len: u64) -> Fetching<R>;
+    /// Asks for the rest of `download`, after a part that brought `part_len` bytes.
+    fn fetch(self: Box<Self>, download: Download, part_len: u64) -> Fetching<R>;
 }
 
 /// The response, if there was one, and the way to fetch again.
@@ -64,7 +64,7 @@ where
 {
     pub(super) fn poll_frame(
         &mut self,
-        mut source: Pin<&mut Source<R>>,
+        mut source: Pin<&mut Unread<R>>,
         stall: &mut Stall,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Item>> {
@@ -100,7 +100,7 @@ where
             };
 
             // The transport may need this connection for the next request.
-            source.set(Source::Ended);
+            source.set(Unread::Ended);
             match self.fetch_rest(&error) {
                 Some(fetching) => self.fetching = Some((SyncWrapper::new(fetching), error)),
                 None => return Poll::Ready(Some(Err(error))),
@@ -117,12 +117,16 @@ where
         if error.is_from_layer_beneath() {
             return None;
         }
-        let headers = HeaderMap::from_iter(self.download.request());
         let part_len = self.download.position() - self.part_start;
-        Some(self.fetcher.take()?.into_inner().fetch(headers, part_len))
+        Some(
+            self.fetcher
+                .take()?
+                .into_inner()
+                .fetch(self.download.clone(), part_len),
+        )
     }
 
-    fn join(&mut self, (response, fetcher): Fetched<R>) -> Option<Source<R>> {
+    fn join(&mut self, (response, fetcher): Fetched<R>) -> Option<Unread<R>> {
         let (head, body) = response.into_parts();
         let exact_len = body.size_hint().exact();
         self.part_end = Some(self.download.join(head.status, &head.headers, exact_len)?);

@@ -5,11 +5,13 @@
 
 mod connect;
 mod not_sent;
+mod perhaps_sent;
 pub(super) mod reqwest;
 
 use std::{error::Error, io, iter, sync::Arc};
 
 pub use self::not_sent::NotSent;
+pub(crate) use self::perhaps_sent::{PerhapsSent, has_left_origin};
 use super::{Class, ErrorKind, Verdict};
 
 type Link<'a> = &'a (dyn Error + 'static);
@@ -59,7 +61,7 @@ pub(crate) fn error(error: &(dyn Error + 'static)) -> (ErrorKind, Verdict) {
 ///
 /// hyper checks the connection again after it has queued a request's head. If another thread has
 /// read a GOAWAY in between, hyper fails the request with it, whatever its last stream ID, and the
-/// head still goes out. The body never does. No part of the error tells this from a refusal.
+/// head still goes out. The body never does. No part of the error tells this from a GOAWAY that came first.
 pub(crate) fn is_go_away(error: &(dyn Error + 'static)) -> bool {
     h2_errors(error).any(|h2| h2.is_go_away() && h2.is_remote())
 }
@@ -95,6 +97,9 @@ pub(crate) fn chain(error: Link<'_>) -> impl Iterator<Item = Link<'_>> {
 fn verdict_of(link: Link<'_>) -> Option<Classified> {
     if link.is::<NotSent>() {
         return link.source().map(not_sent::verdict);
+    }
+    if link.is::<PerhapsSent>() {
+        return link.source().map(perhaps_sent::verdict);
     }
     reqwest::verdict_of(link)
         .or_else(|| tower_error(link))

@@ -6,9 +6,10 @@ use http::{Request, StatusCode};
 
 use super::{clock, headers};
 use crate::{
+    classify::error::PerhapsSent,
     classify::{
-        Beneath, Class, Context, ErrorKind, Observed, Outcome, RetryIf, Verdict, attempt,
-        wants_body,
+        Beneath, Class, Context, ErrorKind, NotSent, Observed, Outcome, Redirect, RetryIf, Verdict,
+        attempt, wants_body,
     },
     policy::Settings,
     request::{Snapshot, grpc},
@@ -51,12 +52,13 @@ impl Call {
             retry_if: None,
             attempt: 1,
             elapsed: SECOND,
-            patience: 120 * SECOND,
+            longest_wait: 120 * SECOND,
             out_of_time: None,
             after_perhaps_processed: false,
             request_body_is_empty: false,
             request_body_failed: false,
-            perhaps_redirected: false,
+            redirect: Redirect::None,
+            is_wrong_range: false,
             never_connected: false,
             beneath: None,
             clock: clock(),
@@ -87,11 +89,48 @@ fn after_a_redirect_nothing_is_proof_or_grounds() {
     let mut context = call.context();
     let invitation = "stripe-should-retry: true";
     assert!(!respond(429, "", "", &context).1.processed);
-    assert!(respond(500, invitation, "", &context).1.invited);
-    context.perhaps_redirected = true;
+    assert!(respond(500, invitation, "", &context).1.shows_deduplication);
+    context.redirect = Redirect::Perhaps;
     assert!(respond(429, "", "", &context).1.processed);
     assert!(fail(io::ErrorKind::ConnectionRefused, &context).1.processed);
-    assert!(!respond(500, invitation, "", &context).1.invited);
+    assert!(!respond(500, invitation, "", &context).1.shows_deduplication);
+    assert!(!respond(500, "", "", &context).1.left_origin);
+    context.redirect = Redirect::ToOtherOrigin;
+    assert!(respond(500, "", "", &context).1.left_origin);
+}
+
+#[test]
+fn under_an_adapters_note_only_not_sent_is_proof() {
+    let call = payment();
+    let noted = |source: tower::BoxError, left_origin| {
+        let error = PerhapsSent {
+            source,
+            left_origin,
+        };
+        attempt(Observed::Error(&error), &call.context())
+    };
+    let refused = || io::Error::from(io::ErrorKind::ConnectionRefused);
+    assert_eq!(
+        noted(refused().into(), false),
+        failed(ErrorKind::Connect, Verdict::retry())
+    );
+    assert_eq!(
+        noted("unknown".into(), false),
+        failed(ErrorKind::Other, Verdict::stop())
+    );
+    assert!(!noted(NotSent::new(refused()).into(), false).1.processed);
+    assert!(noted(refused().into(), true).1.left_origin);
+}
+
+#[test]
+fn a_success_that_is_not_the_range_asked_for_is_a_failure() {
+    let call = call("GET", "/", "");
+    let context = Context {
+        is_wrong_range: true,
+        ..call.context()
+    };
+    assert_eq!(respond(200, "", "", &context).1, Verdict::stop());
+    assert_eq!(respond(503, "", "", &context).1, Verdict::retry());
 }
 
 #[test]
@@ -235,11 +274,15 @@ fn only_the_llm_preset_reads_events_and_knows_routes() {
 #[test]
 fn the_users_rule_changes_only_what_it_says() {
     let call = payment();
-    let ruled = |status, lines, users: Verdict, perhaps_redirected| {
+    let ruled = |status, lines, users: Verdict, is_redirected| {
         let rule: &RetryIf = &move |_| users;
         let context = Context {
             retry_if: Some(rule),
-            perhaps_redirected,
+            redirect: if is_redirected {
+                Redirect::Perhaps
+            } else {
+                Redirect::None
+            },
             ..call.context()
         };
         respond(status, lines, "", &context).1
@@ -254,6 +297,17 @@ fn the_users_rule_changes_only_what_it_says() {
     assert_eq!(ruled(503, "", throttled, false), throttled);
     assert_eq!(ruled(200, "", retry, false), retry);
     assert_eq!(ruled(200, "", stop, false).class, Class::Success);
+    assert_eq!(
+        ruled(202, "retry-after: 1", retry, false),
+        retry.after(SECOND)
+    );
+    let exhausted = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1";
+    assert_eq!(
+        ruled(200, exhausted, throttled, false),
+        throttled.after(SECOND)
+    );
+    assert_eq!(ruled(202, "retry-after: 1", stop, false).hint, None);
+    assert!(ruled(200, "idempotent-replayed: true", unsent, false).processed);
     assert_eq!(ruled(503, "", unsent, false), unsent);
     assert_eq!(ruled(503, "", unsent, true), retry);
     assert!(ruled(503, "idempotent-replayed: true", unsent, false).processed);

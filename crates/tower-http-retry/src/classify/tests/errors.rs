@@ -29,7 +29,7 @@ pub(super) const UNKNOWN: Summary = (ErrorKind::Other, Class::Permanent, true);
 
 pub(super) fn summary(failure: impl Into<BoxError>) -> Summary {
     let (cause, verdict) = error(&*failure.into());
-    assert_eq!((verdict.hint, verdict.invited), (None, false));
+    assert_eq!((verdict.hint, verdict.shows_deduplication), (None, false));
     (cause, verdict.class, verdict.processed)
 }
 

@@ -38,7 +38,7 @@ fn reply<'a>(status: u16, headers: &'a HeaderMap, body: &'a str) -> Reply<'a> {
         after_perhaps_processed: false,
         generation: false,
         grpc: false,
-        patience: Duration::from_secs(120),
+        longest_wait: Duration::from_secs(120),
         clock: clock(),
     }
 }
@@ -53,5 +53,5 @@ fn ms(millis: u64) -> Option<Duration> {
 
 /// The wait, if the rate-limit fields say that nothing remains.
 fn exhausted_for(headers: &HeaderMap, clock: SystemTime) -> Option<Duration> {
-    super::hint::Limits::read(headers, clock).reset
+    super::hint::RateLimitFields::read(headers, clock).reset
 }

@@ -34,9 +34,9 @@ impl Verdict {
         }
     }
 
-    fn invited(self) -> Self {
+    fn shows_deduplication(self) -> Self {
         Self {
-            invited: true,
+            shows_deduplication: true,
             ..self
         }
     }
@@ -102,7 +102,7 @@ fn what_a_hint_changes() {
         (413, "retry-after: 20", "", LIMITED.after_ms(20_000)),
         (413, spent, "", REJECTED.after_ms(9000)),
         (404, "retry-after: 1", "", REJECTED.after_ms(1000)),
-        (200, "retry-after: 1\nx-should-retry: true", NO_CREDIT, SUCCESS),
+        (200, "retry-after: 1\nx-should-retry: true", NO_CREDIT, SUCCESS.after_ms(1000)),
     ]);
 }
 
@@ -266,7 +266,7 @@ fn what_shows_that_a_key_is_deduplicated() {
         check(&[(status, lines, body, without_key)]);
         let head = headers(lines);
         let keyed = Reply { has_key: true, ..reply(status, &head, body) };
-        assert_eq!(response(&keyed), Verdict { invited: is_grounds, ..without_key }, "{lines} {body}");
+        assert_eq!(response(&keyed), Verdict { shows_deduplication: is_grounds, ..without_key }, "{lines} {body}");
     }
 }
 
@@ -292,7 +292,11 @@ fn a_conflict_on_a_deduplicated_key() {
         ("", false, REJECTED),
         ("", true, RUNNING),
         ("retry-after: 1", false, RUNNING.after_ms(1000)),
-        ("stripe-should-retry: true", true, RUNNING.invited()),
+        (
+            "stripe-should-retry: true",
+            true,
+            RUNNING.shows_deduplication(),
+        ),
         ("x-should-retry: false", true, REJECTED),
         ("idempotent-replayed: true", true, FAILED.replayed()),
     ] {
@@ -347,7 +351,7 @@ fn a_wait_too_long_to_hold_never_fits() {
     let head = headers("retry-after: 1e99");
     let daily = reply(429, &head, r#"{"message":"per day (RPD)"}"#);
     let patient = Reply {
-        patience: Duration::MAX,
+        longest_wait: Duration::MAX,
         ..daily
     };
     assert_eq!(response(&patient).class, Class::OutOfQuota);

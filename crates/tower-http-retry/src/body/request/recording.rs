@@ -6,9 +6,9 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 
-use super::{checksum::Checksum, memory::Room};
+use super::{checksum::Checksum, memory::Reservation};
 
-pub(super) enum Tape {
+pub(super) enum Recording {
     Frames(Frames),
     /// A factory can open the body again, so a checksum is enough.
     Checksum(Checksum),
@@ -25,18 +25,18 @@ pub(super) struct Frames {
     trailers: Option<HeaderMap>,
     /// The most that is kept.
     limit: usize,
-    room: Room,
+    reservation: Reservation,
 }
 
-impl Tape {
-    pub(super) fn empty(limit: usize, room: Room) -> Self {
+impl Recording {
+    pub(super) fn empty(limit: usize, reservation: Reservation) -> Self {
         Self::Frames(Frames {
             sealed: Vec::new(),
             fresh: Vec::new(),
             len: 0,
             trailers: None,
             limit,
-            room,
+            reservation,
         })
     }
 
@@ -84,7 +84,7 @@ impl Frames {
         // A boxed `Full` is in memory already, so it is kept as it is, whatever its size.
         let is_whole = self.len == 0 && is_last;
         self.len += data.len();
-        if !(is_whole || self.len <= self.limit) || !self.room.fit(self.len) {
+        if !(is_whole || self.len <= self.limit) || !self.reservation.fit(self.len) {
             return false;
         }
         if is_whole {

@@ -1,39 +1,39 @@
 //! Learns what the layers beneath did with an attempt, where its answer does not say.
 //!
-//! A probe is a request extension, and costs allocations. So a service stops attaching one as soon
-//! as a response has shown that nothing beneath would react to it.
+//! It does so by markers: request extensions that those layers react to. They cost allocations, so
+//! a service stops attaching one as soon as a response has shown that nothing would react to it.
 
 use std::{
     any::type_name,
-    cell::Cell,
     pin::pin,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     task::{Context, Waker},
-    time::Duration,
 };
 
-use http::{Extensions, Request, request::Parts};
+use http::{Extensions, Request, Uri, request::Parts};
 use hyper_util::client::legacy::{
     self,
     connect::{CaptureConnection, capture_connection},
 };
-use tokio::time::Instant;
 use tower_http::follow_redirect::RequestUri;
 
-use crate::time::When;
+use crate::{classify::Redirect, policy::Origin};
 
 /// What a service has learned of the stack beneath it.
 #[derive(Default)]
-pub(crate) struct Probes {
-    follows_redirects: OnceLock<bool>,
+pub(crate) struct InnerStack {
+    /// Never unset: one response through a follower outweighs any number from a cache above it.
+    follows_redirects: AtomicBool,
+    /// Whether a response has come without a trace of a follower.
+    seems_direct: AtomicBool,
     ends_in_hyper_util: OnceLock<bool>,
 }
 
-/// The probes on one attempt.
-pub(super) struct Probe(Option<Box<Attached>>);
+/// The markers on one attempt.
+pub(super) struct Markers(Option<Box<Attached>>);
 
 struct Attached {
     clones: Option<CloneCount>,
@@ -54,14 +54,13 @@ impl Clone for CloneCount {
     }
 }
 
-impl Probes {
+impl InnerStack {
     /// For a stack whose type has this name.
     pub(super) fn for_type(name: &str) -> Self {
-        let probes = Self::default();
-        if name.contains("::follow_redirect::") {
-            probes.follows_redirects.get_or_init(|| true);
+        Self {
+            follows_redirects: name.contains("::follow_redirect::").into(),
+            ..Self::default()
         }
-        probes
     }
 
     /// For an adapter that reports redirects itself, and passes no extensions to hyper-util.
@@ -69,6 +68,7 @@ impl Probes {
     pub(crate) fn none() -> Self {
         Self {
             follows_redirects: false.into(),
+            seems_direct: true.into(),
             ends_in_hyper_util: false.into(),
         }
     }
@@ -76,7 +76,7 @@ impl Probes {
     /// Whether no response has shown yet if the stack follows redirects.
     #[inline]
     pub(super) fn may_hide_redirects(&self) -> bool {
-        self.follows_redirects.get().is_none()
+        !self.seems_direct.load(Relaxed) && !self.follows_redirects.load(Relaxed)
     }
 
     /// `E` is the inner service's error type.
@@ -86,18 +86,24 @@ impl Probes {
         head: &mut Parts,
         count_clones: bool,
         has_attempt_timeout: bool,
-    ) -> Probe {
+    ) -> Markers {
         let is_hyper_util =
             || is_hyper_util::<E>() || self.ends_in_hyper_util.get() != Some(&false);
         let capture = count_clones || has_attempt_timeout && is_hyper_util();
-        Probe((count_clones || capture).then(|| attach(head, count_clones, capture)))
+        Markers((count_clones || capture).then(|| attach(head, count_clones, capture)))
     }
 
     #[inline]
-    pub(super) fn learn(&self, probe: &Probe, response: &Extensions) {
-        let Some(attached) = &probe.0 else { return };
-        self.follows_redirects
-            .get_or_init(|| response.get::<RequestUri>().is_some());
+    pub(super) fn learn(&self, markers: &Markers, response: &Extensions) {
+        if !response.is_empty() && response.get::<RequestUri>().is_some() {
+            self.follows_redirects.store(true, Relaxed);
+        }
+        let Some(attached) = &markers.0 else { return };
+        // A timeout between us and a follower makes a response of its own, but leaves a clone.
+        let is_uncloned = |clones: &CloneCount| clones.0.load(Relaxed) == 0;
+        if attached.clones.as_ref().is_some_and(is_uncloned) {
+            self.seems_direct.store(true, Relaxed);
+        }
         if let Some(connection) = &attached.connection {
             self.ends_in_hyper_util
                 .get_or_init(|| connection.connection_metadata().is_some());
@@ -105,14 +111,27 @@ impl Probes {
     }
 
     /// Whether an attempt with no response may have failed on a later hop.
-    pub(super) fn may_have_redirected(&self, probe: &Probe, failed_to_connect: bool) -> bool {
-        let clones = probe.0.as_ref().and_then(|probe| probe.clones.as_ref());
+    pub(super) fn redirect_before_error(
+        &self,
+        markers: &Markers,
+        failed_to_connect: bool,
+    ) -> Redirect {
+        let clones = markers
+            .0
+            .as_ref()
+            .and_then(|markers| markers.clones.as_ref());
         // A follower can be told to clone no extensions. Its first hop had a connection even so.
         let has_connected =
             |connection: &CaptureConnection| connection.connection_metadata().is_some();
-        let is_second_connect = failed_to_connect && probe.connection().is_some_and(has_connected);
-        self.follows_redirects.get() == Some(&true)
-            || clones.is_some_and(|clones| clones.0.load(Relaxed) > 1 || is_second_connect)
+        let is_second_connect =
+            failed_to_connect && markers.connection().is_some_and(has_connected);
+        let is_possible = self.follows_redirects.load(Relaxed)
+            || clones.is_some_and(|clones| clones.0.load(Relaxed) > 1 || is_second_connect);
+        if is_possible {
+            Redirect::Perhaps
+        } else {
+            Redirect::None
+        }
     }
 }
 
@@ -145,7 +164,7 @@ pub(super) fn remove_outer(extensions: &mut Extensions) {
     }
 }
 
-impl Probe {
+impl Markers {
     fn connection(&self) -> Option<&CaptureConnection> {
         self.0.as_ref()?.connection.as_ref()
     }
@@ -165,7 +184,10 @@ impl Probe {
             !is_waiting_for_connection(connection) && connection.connection_metadata().is_none()
         };
         is_hyper_util::<E>()
-            && self.0.as_ref().is_some_and(|probe| probe.was_connecting)
+            && self
+                .0
+                .as_ref()
+                .is_some_and(|markers| markers.was_connecting)
             && self.connection().is_some_and(is_gone)
     }
 
@@ -195,55 +217,17 @@ fn is_hyper_util<E>() -> bool {
     type_name::<E>() == type_name::<legacy::Error>()
 }
 
-/// A response extension: an adapter has seen its client follow a redirect.
-#[derive(Clone, Copy)]
-pub(crate) struct Redirected;
-
-/// Whether a response may answer a later request than ours. A redirect can lead back to the same
-/// URI, so any response that came through a follower counts.
-pub(super) fn came_through_redirect(response: &Extensions) -> bool {
-    response.get::<Redirected>().is_some() || response.get::<RequestUri>().is_some()
-}
-
-/// A connection's extension, which hyper-util copies into every response that it carries.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct ConnectTiming {
-    pub(crate) started: Instant,
-    pub(crate) finished: Instant,
-}
-
-/// How long an attempt waited for its connection: zero for one from the pool.
-pub(super) fn connect_time(response: &Extensions, sent: Instant) -> Option<Duration> {
-    let ConnectTiming { started, finished } = *response.get()?;
-    Some(finished.saturating_duration_since(started.max(sent)))
-}
-
-thread_local! {
-    /// Clients start a connect while the attempt's future is polled, so a connector can read this.
-    static END_OF_ATTEMPT: Cell<When> = const { Cell::new(When::Never) };
-}
-
-/// Limits the connects that are started on this thread, until it is dropped.
-pub(super) struct ConnectLimit(When);
-
-impl ConnectLimit {
-    #[inline]
-    pub(super) fn new(end_of_attempt: When) -> Self {
-        Self(END_OF_ATTEMPT.replace(end_of_attempt))
-    }
-}
-
-impl Drop for ConnectLimit {
-    #[inline]
-    fn drop(&mut self) {
-        END_OF_ATTEMPT.set(self.0);
-    }
-}
-
-/// How long a connect that starts now may take. It ends just before its attempt would time out,
-/// because a failed connect proves that nothing was sent, and a timeout does not.
-pub(crate) fn time_left_to_connect() -> Duration {
-    const MARGIN: Duration = Duration::from_millis(10);
-    let left = END_OF_ATTEMPT.get().left(Instant::now());
-    left - MARGIN.min(left / 10)
+/// Whether a response to a request for `uri` may answer a later request. A redirect can lead back
+/// to the same URI, so any response that came through a follower may.
+pub(super) fn redirect_of(response: &Extensions, uri: &Uri) -> Redirect {
+    let through_follower = response.get().map(|RequestUri(last)| {
+        match Origin::of(last).is_none_or(|origin| origin.matches(uri)) {
+            true => Redirect::Perhaps,
+            false => Redirect::ToOtherOrigin,
+        }
+    });
+    let seen_by_adapter = response.get::<Redirect>().copied();
+    through_follower
+        .max(seen_by_adapter)
+        .unwrap_or(Redirect::None)
 }
