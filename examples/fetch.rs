@@ -1,6 +1,6 @@
 //! GETs a URL through the layer. The attempts go to standard error and the body to standard output.
 //!
-//! `cargo run --example fetch -- https://example.com/`
+//! `cargo run --example fetch --features tls -- https://example.com/`
 
 use std::{env, error::Error, io::Write, iter, process::ExitCode};
 

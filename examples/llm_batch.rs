@@ -1,7 +1,8 @@
 //! A few hundred prompts of very different sizes, through an LLM API that limits tokens a minute.
 //!
 //! The API also answers 5xx, begins streams with an overload event, and lets streams stall.
-//! `cargo run --example llm_batch` needs no set-up. The fake's minute lasts a second.
+//! `cargo run --example llm_batch --features reqwest` needs no set-up.
+//! The fake's minute lasts a second.
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,6 @@
 //! A reqwest client that retries, with `.send()` as it always was.
 //!
-//! It needs no set-up.
+//! `cargo run --example reqwest_client --features reqwest` needs no set-up.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
 //! A generated gRPC client over a `Channel`, with the layer in between.
 //!
-//! `cargo run --example tonic_client` needs no set-up, and no `protoc`.
+//! `cargo run --example tonic_client --features tonic` needs no set-up, and no `protoc`.
 
 pub(crate) mod shop;
 

@@ -3,7 +3,7 @@
 //! SIGKILL mid-request, and the store crashes or is slow. Only the ledger of effects is believed.
 //!
 //! ```text
-//! cargo test --features stores --test proof -- --ignored --test-threads=1 --nocapture
+//! cargo test -p tests --features stores --test proof -- --ignored --test-threads=1 --nocapture
 //! ```
 
 use std::collections::{HashMap, HashSet};

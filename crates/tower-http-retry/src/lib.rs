@@ -25,7 +25,7 @@ mod layer;
 
 mod adapters;
 
-// The examples in the guides need every client, so the workspace's root package runs them.
+// The examples in the guides need every client, so the workspace's `tests` package runs them.
 #[cfg(all(doc, not(doctest)))]
 pub mod guide;
 

@@ -1,12 +1,12 @@
-//! Lists the README and each of the client's guides for `src/lib.rs`, so that no page goes untested.
+//! Lists the README and each of the client's guides for `guides.rs`, so that no page goes untested.
 
 use std::{env, fs, io, path::PathBuf};
 
 fn main() -> io::Result<()> {
-    const GUIDES: &str = "crates/tower-http-retry/docs";
+    const GUIDES: &str = "../crates/tower-http-retry/docs";
     println!("cargo::rerun-if-changed={GUIDES}");
     let root = env::current_dir()?;
-    let mut pages = vec![root.join("README.md")];
+    let mut pages = vec![root.join("../README.md")];
     for entry in fs::read_dir(root.join(GUIDES))? {
         pages.push(entry?.path());
     }
