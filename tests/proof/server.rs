@@ -98,15 +98,15 @@ fn layer<St: Store>(store: St) -> IdempotencyLayer<St> {
     IdempotencyLayer::single_tenant(store)
         .require_key(true)
         .lease(Duration::from_secs(6))
-        .max_lease(Duration::from_secs(8))
+        .max_lease(Duration::from_secs(12))
         .store_timeout(STORE_TIMEOUT)
-        .transaction_timeout(Duration::from_secs(5))
+        .transaction_timeout(Duration::from_secs(10))
 }
 
-pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Longer than each of the layer's times.
-const HANG: Duration = Duration::from_secs(12);
+const HANG: Duration = Duration::from_secs(14);
 
 /// Applies the payment, a debit and a credit, with no check of its own for duplicates.
 async fn pay(

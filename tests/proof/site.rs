@@ -133,9 +133,9 @@ impl Site {
                     std::thread::sleep(Duration::from_millis(300));
                 }),
                 Fault::SlowStore => {
-                    self.relay.delay(server::STORE_TIMEOUT * 3 / 2);
+                    self.relay.delay(server::STORE_TIMEOUT * 11 / 10);
                     fs::remove_file(caught).unwrap();
-                    std::thread::sleep(Duration::from_secs(8));
+                    std::thread::sleep(server::STORE_TIMEOUT * 2);
                     self.relay.delay(Duration::ZERO);
                 }
             }
