@@ -15,6 +15,7 @@ use tower_http_idempotency::{
 };
 
 use crate::eventually;
+use crate::relay::Relay;
 use crate::servers::Postgres;
 use crate::support::{App, post};
 
@@ -324,4 +325,29 @@ async fn a_short_store_timeout_does_not_keep_a_hung_statement_running() {
         },
     );
     eventually("a second run", async || app.post("k").await.status == 200).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_process_that_dies_inside_a_statement_frees_its_key() {
+    let (postgres, layer) = start().await;
+    // Ending the relay's runtime closes its sockets, as the death of a process would.
+    let network = tokio::runtime::Runtime::new().unwrap();
+    let relay = network.spawn(Relay::to(postgres.port)).await.unwrap();
+    let url = format!("postgres://postgres@127.0.0.1:{}/postgres", relay.port);
+    let store =
+        tower_http_idempotency::PostgresStore::new(sqlx::PgPool::connect(&url).await.unwrap());
+    let dying = App::new(
+        IdempotencyLayer::single_tenant(store.transactional()),
+        async |_, request| {
+            let _ = execute(&transaction(request), "SELECT pg_sleep(600)").await;
+        },
+    );
+    dying.start(post("k"));
+    let sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+    eventually("the statement", async || postgres.sql(sleeping) == "1").await;
+    network.shutdown_background();
+
+    let app = App::counting(layer);
+    eventually("the rollback", async || app.post("k").await.status == 200).await;
 }

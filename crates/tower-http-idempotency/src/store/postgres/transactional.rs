@@ -14,6 +14,12 @@ use super::queries::{self, ClaimOptions};
 use super::transaction::{Transaction, idle_limit};
 use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, Store, StoreError, Token};
 
+/// Otherwise the statement of a dead process keeps its key until it ends. The setting exists from
+/// PostgreSQL 14 on, and is an error on some systems.
+const WATCH_CONNECTION: &str = "SELECT set_config('client_connection_check_interval', '1s', true)
+    WHERE current_setting('client_connection_check_interval', true) = '0'
+      AND version() LIKE '%linux%'";
+
 /// A [`PostgresStore`] that lends each handler the [`Transaction`] holding its key.
 ///
 /// What the handler writes there takes effect **exactly once**: it commits with the stored
@@ -104,7 +110,10 @@ impl TransactionalStore {
             Some(IsolationLevel::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
             Some(IsolationLevel::Serializable) => " ISOLATION LEVEL SERIALIZABLE",
         };
-        AssertSqlSafe(format!("BEGIN{isolation}; {}", idle_limit(lease)))
+        AssertSqlSafe(format!(
+            "BEGIN{isolation}; {}; {WATCH_CONNECTION}",
+            idle_limit(lease)
+        ))
     }
 }
 
