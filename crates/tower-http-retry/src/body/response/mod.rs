@@ -170,7 +170,8 @@ fn poll_timer(timer: &mut Option<Pin<Box<Timer>>>, end: When, cx: &mut Context<'
     if timer.is_none() && Handle::try_current().is_err() {
         return Poll::Pending;
     }
-    timer.get_or_insert_default().as_mut().poll_until(end, cx)
+    let timer = timer.get_or_insert_with(|| Box::pin(Timer::default()));
+    timer.as_mut().poll_until(end, cx)
 }
 
 impl<R> ResponseBody<R>
