@@ -42,6 +42,8 @@ pub(crate) async fn pay_all(url: &str) -> Vec<(usize, Ending)> {
             Duration::from_millis(10),
             Duration::from_secs(1),
         ))
+        // It would only make the test longer after each outage.
+        .pacer(false)
         .buffer_response(1024)
         .build();
     let client = layer.layer(Client::builder(TokioExecutor::new()).build_http());

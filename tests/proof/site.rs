@@ -117,7 +117,12 @@ impl Site {
                     .iter()
                     .position(|(port, _)| caught(*port).exists())
             };
-            wait_until("a trapped payment", || find().is_some());
+            // Waits as long as payments go on, however slowly.
+            while find().is_none() {
+                let starts = || fs::metadata(self.file(server::STARTS)).unwrap().len();
+                let before = starts();
+                wait_until("a payment", || find().is_some() || starts() > before);
+            }
             let index = find().unwrap();
             let caught = caught(self.servers[index].0);
             match fault {
