@@ -1,0 +1,157 @@
+//! The contestants.
+
+use std::str::FromStr;
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header::RETRY_AFTER};
+use http_body_util::Full;
+use tokio::time::{sleep, timeout};
+use tower::{BoxError, Layer, ServiceExt, service_fn, util::BoxCloneSyncService};
+use tower_http_retry::{Hedge, RetryLayer};
+
+use crate::run::secs;
+
+pub(crate) type Body = Full<Bytes>;
+pub(crate) type Upstream = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+/// Answers whether the call succeeded.
+pub(crate) type Client = BoxCloneSyncService<Request<Body>, bool, BoxError>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Contestant {
+    NoRetries,
+    /// A model of plain backoff: four attempts, with full jitter, after any `Retry-After`.
+    Backoff,
+    Layer,
+    #[cfg(feature = "peers")]
+    ReqwestRetry,
+    #[cfg(feature = "peers")]
+    AwsAdaptive,
+}
+
+impl FromStr for Contestant {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Ok(match name {
+            "no-retries" => Self::NoRetries,
+            "backoff" => Self::Backoff,
+            "layer" => Self::Layer,
+            #[cfg(feature = "peers")]
+            "reqwest-retry" => Self::ReqwestRetry,
+            #[cfg(feature = "peers")]
+            "aws-adaptive" => Self::AwsAdaptive,
+            _ => {
+                return Err(format!(
+                    "`{name}` is no client. There are no-retries, backoff and layer, \
+                     and with the feature `peers` reqwest-retry and aws-adaptive"
+                ));
+            }
+        })
+    }
+}
+
+/// All that a user tells the client. Only the timeout reaches clients other than the layer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Setup {
+    pub(crate) preset: Preset,
+    pub(crate) attempt_timeout: Option<f64>,
+    pub(crate) fail_fast: bool,
+    pub(crate) hedge: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Preset {
+    #[default]
+    None,
+    Batch,
+    Interactive,
+}
+
+impl Setup {
+    pub(crate) fn batch_if(is_batch: bool) -> Self {
+        let preset = if is_batch {
+            Preset::Batch
+        } else {
+            Preset::None
+        };
+        Self {
+            preset,
+            ..Self::default()
+        }
+    }
+}
+
+impl Contestant {
+    /// One client stands for one process.
+    pub(crate) fn client(self, setup: Setup, upstream: Upstream) -> Client {
+        match self {
+            Self::NoRetries => backoff(1, setup, upstream),
+            Self::Backoff => backoff(4, setup, upstream),
+            Self::Layer => layer(setup, upstream),
+            #[cfg(feature = "peers")]
+            Self::ReqwestRetry => crate::peers::reqwest_retry(with_timeout(setup, upstream)),
+            #[cfg(feature = "peers")]
+            Self::AwsAdaptive => crate::peers::aws_adaptive(with_timeout(setup, upstream)),
+        }
+    }
+}
+
+fn layer(setup: Setup, upstream: Upstream) -> Client {
+    let mut builder = match setup.preset {
+        Preset::None => RetryLayer::builder(),
+        Preset::Batch => RetryLayer::batch(),
+        Preset::Interactive => RetryLayer::interactive(),
+    };
+    if let Some(time) = setup.attempt_timeout {
+        builder = builder.attempt_timeout(secs(time));
+    }
+    if setup.fail_fast {
+        builder = builder.fail_fast(true);
+    }
+    if setup.hedge {
+        builder = builder.hedge(Hedge::default());
+    }
+    let service = builder.build().layer(upstream);
+    let service = service.map_response(|response: Response<_>| response.status().is_success());
+    Client::new(service.map_err(Into::into))
+}
+
+fn backoff(attempts: i32, setup: Setup, upstream: Upstream) -> Client {
+    let first_ceiling = if setup.preset == Preset::Interactive {
+        0.1
+    } else {
+        0.5
+    };
+    let upstream = with_timeout(setup, upstream);
+    Client::new(service_fn(move |request: Request<Body>| {
+        let upstream = upstream.clone();
+        async move {
+            let mut attempt = 1;
+            loop {
+                let response = upstream.clone().oneshot(request.clone()).await?;
+                if response.status().is_success() || attempt == attempts {
+                    return Ok(response.status().is_success());
+                }
+                let hint = response.headers().get(RETRY_AFTER);
+                let hint = hint.and_then(|value| value.to_str().ok()?.parse().ok());
+                let jitter = fastrand::f64() * first_ceiling * 2f64.powi(attempt - 1);
+                sleep(secs(hint.unwrap_or(0.0) + jitter)).await;
+                attempt += 1;
+            }
+        }
+    }))
+}
+
+/// Turns an attempt that takes too long into a 504, which every contestant retries.
+fn with_timeout(setup: Setup, upstream: Upstream) -> Upstream {
+    let Some(time) = setup.attempt_timeout else {
+        return upstream;
+    };
+    Upstream::new(upstream.map_future(move |response| async move {
+        let timed_out = Response::builder().status(StatusCode::GATEWAY_TIMEOUT);
+        match timeout(secs(time), response).await {
+            Ok(response) => response,
+            Err(_) => Ok(timed_out.body(Body::default())?),
+        }
+    }))
+}
