@@ -95,7 +95,8 @@ impl Backlog {
 
     /// Whether the callers seem to be held back, as a pool's are.
     pub(super) fn is_steady(&self, now: Seconds) -> bool {
-        now > self.rose_at.max(self.marked_at) + QUIET + self.growth.min(MEMORY) * SETTLING
+        self.is_idle(now)
+            || now > self.rose_at.max(self.marked_at) + QUIET + self.growth.min(MEMORY) * SETTLING
     }
 
     /// Whether to shed calls, since the backlog has grown for longer than a pool's would.

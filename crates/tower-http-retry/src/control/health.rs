@@ -1,7 +1,7 @@
 //! What a line's outcomes say of its upstream.
 
 use super::{
-    Cause, QUIET, RUN, Seconds,
+    Cause, MEMORY, QUIET, RUN, Seconds,
     history::{Attempt, Pattern},
 };
 
@@ -27,6 +27,7 @@ pub(super) struct Health {
     /// The latest failure.
     pub(super) cause: Cause,
     pub(super) failed_at: Seconds,
+    throttled_at: Seconds,
     /// The newest attempt that succeeded, and when a success last came.
     pub(super) succeeded: u64,
     pub(super) succeeded_at: Seconds,
@@ -44,6 +45,7 @@ impl Health {
         Self {
             cause: Cause::Fault,
             failed_at: now,
+            throttled_at: f64::NEG_INFINITY,
             succeeded: 0,
             succeeded_at: now,
             latency: 0.0,
@@ -60,6 +62,11 @@ impl Health {
 
     pub(super) fn is_throttled(&self) -> bool {
         self.cause == Cause::Throttled
+    }
+
+    /// Whether the latest failure is of another kind than the 429s that the upstream also sends.
+    pub(super) fn may_be_stray(&self) -> bool {
+        !self.is_throttled() && self.failed_at < self.throttled_at + MEMORY
     }
 
     /// Whether failures have stopped. Timeouts take too long to come back for their absence to tell.
@@ -90,6 +97,9 @@ impl Health {
     pub(super) fn on_failure(&mut self, cause: Cause, is_suspect: bool, now: Seconds) {
         self.cause = cause;
         self.failed_at = now;
+        if self.is_throttled() {
+            self.throttled_at = now;
+        }
         if let Retries::Untested(failed) = self.retries
             && is_suspect
             && self.is_throttled()
@@ -127,7 +137,9 @@ impl Health {
         if first_attempts_in_run >= RUN && self.retries != Retries::Help {
             self.retries = Retries::Untested(0);
         }
-        self.is_under_load =
-            self.cause == Cause::Timeout || pattern.depends_on_load && !self.is_down();
+    }
+
+    pub(super) fn on_load(&mut self, depends_on_load: bool) {
+        self.is_under_load = self.cause == Cause::Timeout || depends_on_load && !self.is_down();
     }
 }
