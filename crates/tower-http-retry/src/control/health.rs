@@ -94,6 +94,7 @@ impl Health {
     }
 
     /// `is_suspect` says that the call has failed before, while later attempts of others succeeded.
+    /// It is true at most twice for a call, so that one call cannot decide for all.
     pub(super) fn on_failure(&mut self, cause: Cause, is_suspect: bool, now: Seconds) {
         self.cause = cause;
         self.failed_at = now;
