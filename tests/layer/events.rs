@@ -163,3 +163,32 @@ async fn a_request_id_stays_one_field() {
         "{lines:?}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_event_says_that_calls_are_held_and_one_that_they_no_longer_are() {
+    let (layer, dead) = (
+        RetryLayer::batch().max_elapsed(secs(30)).build(),
+        Mock::new([status(429)]),
+    );
+    let calls = (0..40).map(|_| {
+        dead.send(
+            &layer,
+            request("GET").uri("http://u:p@api.test/secret").empty(),
+        )
+    });
+    let run = async {
+        futures_util::future::join_all(calls).await;
+        tokio::time::sleep(secs(90)).await;
+    };
+    let mut lines = logged(Level::INFO, run).await;
+    lines.retain(|line| line.contains("holding calls back"));
+    let [began, ended] = &lines[..] else {
+        panic!("{lines:?}");
+    };
+    let start = r#"WARN tower_http_retry: holding calls back origin="http://api.test" cause="throttled" held="all_attempts" attempts_per_second="#;
+    assert!(began.starts_with(start), "{began}");
+    assert_eq!(
+        ended,
+        r#"INFO tower_http_retry: no longer holding calls back origin="http://api.test""#
+    );
+}

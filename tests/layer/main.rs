@@ -2,6 +2,7 @@
 
 mod buffered;
 mod connections;
+mod control;
 mod events;
 mod hedging;
 mod hooks;

@@ -108,6 +108,27 @@ async fn metrics_are_kept_for_each_origin_up_to_a_cap() {
         ]
     );
 
+    let gauge = |name: &str| {
+        let mut series = snapshotter.snapshot().into_vec().into_iter();
+        series.find_map(|(key, _, _, value)| match value {
+            DebugValue::Gauge(value) if key.key().name() == name => Some(value.0),
+            _ => None,
+        })
+    };
+    let throttled = Mock::new([status(429)]);
+    let calls = join_all((0..40).map(|_| throttled.send(&layer, get())));
+    let watch = async {
+        for (name, least) in [
+            ("http_retry_held", 1.0),
+            ("http_retry_held_calls", 30.0),
+            ("http_retry_pace_per_second", 0.1),
+        ] {
+            sleep(secs(10)).await;
+            assert!(gauge(name) >= Some(least), "{name}");
+        }
+    };
+    tokio::join!(calls, watch);
+
     for host in 0..2000 {
         let request = Request::get(format!("http://host{host}.test/")).empty();
         Mock::new([status(200)])

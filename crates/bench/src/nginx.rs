@@ -1,104 +1,76 @@
-//! A batch of POSTs against a real nginx with `limit_req`, on loopback.
+//! POSTs through a default layer to a real nginx with a limit, on loopback and in real time.
 
 use std::{
     fs,
     net::{SocketAddr, TcpListener},
+    path::Path,
     process::{Child, Command},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use bytes::Bytes;
-use futures_util::future::try_join_all;
-use http::{Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full};
+use axum::Router;
+use futures_util::future::{join_all, try_join_all};
+use http::{Request, Response};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tempfile::TempDir;
 use tokio::{
     net::TcpStream,
-    time::{Instant, sleep},
+    task::JoinSet,
+    time::{Instant, interval, sleep, timeout},
 };
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneService};
 use tower_http_retry::RetryLayer;
 
-/// The calls in a batch.
-pub const CALLS: usize = 1000;
-const WORKERS: usize = 50;
-
-/// The settings of `limit_req`.
+/// What nginx allows.
 #[derive(Clone, Copy, Debug)]
-pub struct Limit {
-    /// Requests a second.
-    pub rate: u32,
-    /// Requests above that rate that are served at once.
-    pub burst: u32,
-    /// Whether a refusal says `Retry-After: 1`.
-    pub hint: bool,
+pub enum Limit {
+    /// `limit_req` with `nodelay`: so many requests a second, and so many more at once.
+    Rate(u32, u32),
+    /// `limit_conn`: so many requests in progress.
+    InFlight(u32),
 }
 
-/// What came of a batch.
-#[derive(Clone, Copy, Debug)]
+/// What came of some calls.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Outcome {
     /// The calls that ended in a success.
-    pub succeeded: usize,
+    pub succeeded: u32,
     /// The 429s that nginx sent.
-    pub refusals: usize,
-    /// The time taken, as a multiple of the least that the limit allows.
-    pub slowdown: f64,
+    pub refusals: u32,
 }
 
-/// Starts nginx, sends it a batch through a default layer, and stops it.
-pub async fn batch(limit: Limit) -> Result<Outcome, BoxError> {
-    let nginx = Nginx::start(limit).await?;
-    let url = format!("http://{}/jobs", nginx.address);
-    let refusals = Arc::new(AtomicUsize::new(0));
-    let counter = Arc::clone(&refusals);
-    let client = ServiceBuilder::new()
-        .layer(RetryLayer::new())
-        .map_response(move |response: Response<Incoming>| {
-            counter.fetch_add(
-                (response.status() == StatusCode::TOO_MANY_REQUESTS).into(),
-                Relaxed,
-            );
-            response
-        })
-        .service(Client::builder(TokioExecutor::new()).build_http());
-
-    let (next, succeeded) = (AtomicUsize::new(0), AtomicUsize::new(0));
-    let worker = async || {
-        while next.fetch_add(1, Relaxed) < CALLS {
-            let request = Request::post(&url).body(Full::new(Bytes::from_static(b"{}")))?;
-            let response = client.clone().oneshot(request).await?;
-            succeeded.fetch_add(response.status().is_success().into(), Relaxed);
-            response.into_body().collect().await?;
-        }
-        Ok::<_, BoxError>(())
-    };
-    let start = Instant::now();
-    try_join_all((0..WORKERS).map(|_| worker())).await?;
-    let ideal = (CALLS as f64 - f64::from(limit.burst) - 1.0) / f64::from(limit.rate);
-    Ok(Outcome {
-        succeeded: succeeded.load(Relaxed),
-        refusals: refusals.load(Relaxed),
-        slowdown: start.elapsed().as_secs_f64() / ideal,
-    })
-}
-
-struct Nginx {
+/// nginx, in front of a server that takes a fixed time for each answer.
+#[derive(Debug)]
+pub struct Nginx {
     process: Child,
     address: SocketAddr,
     dir: TempDir,
+    _backend: JoinSet<std::io::Result<()>>,
 }
 
 impl Nginx {
-    async fn start(limit: Limit) -> Result<Self, BoxError> {
-        let dir = tempfile::tempdir()?;
-        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-        fs::write(dir.path().join("nginx.conf"), config(limit, address))?;
+    /// Starts both, each on a free port.
+    pub async fn start(limit: Limit, latency: Duration) -> Result<Self, BoxError> {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+        let (dir, address) = (
+            tempfile::tempdir()?,
+            TcpListener::bind("127.0.0.1:0")?.local_addr()?,
+        );
+        fs::write(
+            dir.path().join("nginx.conf"),
+            config(limit, address, listener.local_addr()?),
+        )?;
+        let mut backend = JoinSet::new();
+        backend.spawn(
+            axum::serve(listener, Router::new().fallback(move || sleep(latency))).into_future(),
+        );
+
         let spawn = |program| {
             Command::new(program)
                 .arg("-p")
@@ -114,6 +86,7 @@ impl Nginx {
             process,
             address,
             dir,
+            _backend: backend,
         };
         let give_up = Instant::now() + Duration::from_secs(30);
         while TcpStream::connect(address).await.is_err() {
@@ -126,6 +99,57 @@ impl Nginx {
         }
         Ok(nginx)
     }
+
+    /// Runs a [`pool`] in each of several processes. `program` is this crate's `nginx` binary.
+    pub async fn pools(
+        &self,
+        program: &Path,
+        processes: u32,
+        workers: u32,
+        calls: u32,
+    ) -> Result<Outcome, BoxError> {
+        let run = |_| {
+            let figures = [
+                self.address.port().into(),
+                workers / processes,
+                calls / processes,
+            ];
+            let mut command = tokio::process::Command::new(program);
+            command
+                .arg("--pool")
+                .args(figures.map(|figure| figure.to_string()));
+            command.kill_on_drop(true).output()
+        };
+        let mut total = Outcome::default();
+        for output in try_join_all((0..processes).map(run)).await? {
+            let text = String::from_utf8(output.stdout)?;
+            let (succeeded, refusals) = text
+                .trim()
+                .split_once(' ')
+                .ok_or("a pool printed no result")?;
+            total.succeeded += succeeded.parse::<u32>()?;
+            total.refusals += refusals.parse::<u32>()?;
+        }
+        Ok(total)
+    }
+
+    /// Starts `rate` calls a second, whose callers each give up after `patience`.
+    pub async fn arrivals(
+        &self,
+        layer: Option<RetryLayer>,
+        rate: u32,
+        calls: u32,
+        patience: Duration,
+    ) -> Outcome {
+        let caller = Caller::new(self.address.port(), layer);
+        let (mut ticks, mut tasks) = (interval(Duration::from_secs(1) / rate), JoinSet::new());
+        for _ in 0..calls {
+            ticks.tick().await;
+            tasks.spawn(timeout(patience, caller.clone().call()));
+        }
+        tasks.join_all().await;
+        caller.outcome()
+    }
 }
 
 impl Drop for Nginx {
@@ -135,17 +159,96 @@ impl Drop for Nginx {
     }
 }
 
-/// `return` runs before `limit_req` does, so the limited location reaches it through `try_files`.
-fn config(Limit { rate, burst, hint }: Limit, address: SocketAddr) -> String {
-    let burst = if burst > 0 {
-        format!("burst={burst} nodelay")
-    } else {
-        String::new()
+/// Makes so many calls to a loopback port, from workers who each start one when their last has ended.
+pub async fn pool(port: u16, workers: u32, calls: u32) -> Outcome {
+    let (caller, started) = (
+        Caller::new(port, Some(RetryLayer::new())),
+        AtomicU32::new(0),
+    );
+    let worker = async |_| {
+        while started.fetch_add(1, Relaxed) < calls {
+            caller.clone().call().await;
+        }
     };
-    let hint = if hint {
-        "add_header Retry-After 1 always;"
-    } else {
-        ""
+    join_all((0..workers).map(worker)).await;
+    caller.outcome()
+}
+
+/// A client that counts its successes, and the 429s beneath its layer.
+#[derive(Clone)]
+struct Caller {
+    port: u16,
+    client: BoxCloneService<Request<String>, bool, BoxError>,
+    succeeded: Arc<AtomicU32>,
+    refusals: Arc<AtomicU32>,
+}
+
+impl Caller {
+    fn new(port: u16, layer: Option<RetryLayer>) -> Self {
+        let refusals = Arc::new(AtomicU32::new(0));
+        let counter = Arc::clone(&refusals);
+        let count = move |response: Response<Incoming>| {
+            counter.fetch_add((response.status() == 429).into(), Relaxed);
+            response
+        };
+        let (stack, client) = (ServiceBuilder::new(), Client::builder(TokioExecutor::new()));
+        let client = match layer {
+            Some(layer) => stack
+                .layer(layer)
+                .map_response(count)
+                .service(client.build_http())
+                .map_err(BoxError::from)
+                .and_then(is_success)
+                .boxed_clone(),
+            None => stack
+                .map_response(count)
+                .service(client.build_http())
+                .map_err(BoxError::from)
+                .and_then(is_success)
+                .boxed_clone(),
+        };
+        Self {
+            port,
+            client,
+            succeeded: Arc::default(),
+            refusals,
+        }
+    }
+
+    async fn call(self) {
+        let request = Request::post(format!("http://127.0.0.1:{}/jobs", self.port));
+        let response = self
+            .client
+            .oneshot(request.body("{}".into()).expect("the URI is valid"));
+        self.succeeded
+            .fetch_add(matches!(response.await, Ok(true)).into(), Relaxed);
+    }
+
+    fn outcome(&self) -> Outcome {
+        Outcome {
+            succeeded: self.succeeded.load(Relaxed),
+            refusals: self.refusals.load(Relaxed),
+        }
+    }
+}
+
+async fn is_success<B: http_body::Body<Error: Into<BoxError>>>(
+    response: Response<B>,
+) -> Result<bool, BoxError> {
+    let is_success = response.status().is_success();
+    response.into_body().collect().await.map_err(Into::into)?;
+    Ok(is_success)
+}
+
+fn config(limit: Limit, address: SocketAddr, backend: SocketAddr) -> String {
+    let limit = match limit {
+        Limit::Rate(rate, burst) => format!(
+            "limit_req_zone $binary_remote_addr zone=jobs:1m rate={rate}r/s;
+            limit_req zone=jobs burst={burst} nodelay;"
+        ),
+        Limit::InFlight(most) => {
+            format!("limit_conn_zone $binary_remote_addr zone=jobs:1m; limit_conn jobs {most};")
+        }
     };
     let temp_paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {kind};"))
@@ -155,13 +258,8 @@ fn config(Limit { rate, burst, hint }: Limit, address: SocketAddr) -> String {
         events {{}}
         http {{
             access_log off; {temp_paths}
-            limit_req_zone $binary_remote_addr zone=jobs:1m rate={rate}r/s;
-            limit_req_status 429;
-            server {{
-                listen {address};
-                location / {{ limit_req zone=jobs {burst}; {hint} try_files /none @done; }}
-                location @done {{ return 201; }}
-            }}
+            {limit} limit_req_status 429; limit_conn_status 429;
+            server {{ listen {address}; location / {{ proxy_pass http://{backend}; }} }}
         }}"
     )
 }

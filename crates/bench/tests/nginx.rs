@@ -1,27 +1,51 @@
-//! A batch against a real rate limiter.
+//! Pools and a service against a real rate limiter.
 
-use bench::nginx::{CALLS, Limit, batch};
+use std::{path::Path, time::Duration};
 
-async fn all_succeed(hint: bool) {
-    let outcome = batch(Limit {
-        rate: 100,
-        burst: 20,
-        hint,
-    })
-    .await
-    .unwrap();
+use bench::nginx::{Limit, Nginx};
+use tower_http_retry::RetryLayer;
+
+async fn assert_all_succeed(limit: Limit, latency: Duration, processes: u32) {
+    let nginx = Nginx::start(limit, latency).await.unwrap();
+    let program = Path::new(env!("CARGO_BIN_EXE_nginx"));
+    let outcome = nginx.pools(program, processes, 60, 600).await.unwrap();
     assert!(outcome.refusals > 0, "the limit was never reached");
-    assert_eq!(outcome.succeeded, CALLS);
+    assert_eq!(outcome.succeeded, 600);
 }
 
 #[tokio::test]
 #[ignore = "needs nginx"]
-async fn a_batch_succeeds_with_retry_after() {
-    all_succeed(true).await;
+async fn a_pool_succeeds_under_limit_req() {
+    assert_all_succeed(Limit::Rate(50, 20), Duration::ZERO, 1).await;
 }
 
 #[tokio::test]
 #[ignore = "needs nginx"]
-async fn a_batch_succeeds_without_retry_after() {
-    all_succeed(false).await;
+async fn a_pool_succeeds_under_limit_conn_with_slow_answers() {
+    assert_all_succeed(Limit::InFlight(25), Duration::from_millis(500), 1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn four_processes_succeed_under_one_limit() {
+    assert_all_succeed(Limit::Rate(50, 20), Duration::ZERO, 4).await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn a_service_over_its_limit_delivers_what_no_retries_would() {
+    let run = async |layer| {
+        let nginx = Nginx::start(Limit::Rate(50, 20), Duration::from_millis(500))
+            .await
+            .unwrap();
+        nginx
+            .arrivals(layer, 60, 1200, Duration::from_secs(5))
+            .await
+    };
+    let (bare, layered) = tokio::join!(run(None), run(Some(RetryLayer::new())));
+    assert!(bare.refusals > 0, "the limit was never reached");
+    assert!(
+        100 * layered.succeeded >= 95 * bare.succeeded,
+        "{layered:?} {bare:?}"
+    );
 }

@@ -1,22 +1,71 @@
-//! Measures batches against nginx's `limit_req`, and prints a Markdown table.
+//! Measures pools and a service against nginx's limits, and prints a Markdown table.
 
-use bench::nginx::{CALLS, Limit, batch};
+use std::{env, time::Duration};
+
+use bench::nginx::{Limit, Nginx, pool};
+use futures_util::future::try_join_all;
+use tokio::time::Instant;
+use tower::BoxError;
+use tower_http_retry::RetryLayer;
+
+const CALLS: u32 = 3000;
 
 #[tokio::main]
-async fn main() -> Result<(), tower::BoxError> {
-    println!("| `limit_req` | `Retry-After` | Succeeded | 429s a call | Time ÷ ideal |");
-    println!("|---|---|---|---|---|");
-    for (rate, burst) in [(50, 50), (100, 20), (50, 0)] {
-        for hint in [true, false] {
-            let outcome = batch(Limit { rate, burst, hint }).await?;
-            println!(
-                "| {rate} a second, burst {burst} | {} | {} of {CALLS} | {:.3} | {:.2} |",
-                if hint { "1" } else { "none" },
-                outcome.succeeded,
-                outcome.refusals as f64 / CALLS as f64,
-                outcome.slowdown,
-            );
-        }
+async fn main() -> Result<(), BoxError> {
+    if let [_, flag, port, workers, calls] = &env::args().collect::<Vec<_>>()[..]
+        && flag == "--pool"
+    {
+        let outcome = pool(port.parse()?, workers.parse()?, calls.parse()?).await;
+        println!("{} {}", outcome.succeeded, outcome.refusals);
+        return Ok(());
     }
+
+    // Each case has an nginx of its own and little to compute, so they run side by side.
+    let (quick, slow) = (Duration::from_millis(20), Duration::from_millis(500));
+    let pools = [
+        pools(Limit::Rate(50, 20), quick, 1),
+        pools(Limit::InFlight(25), slow, 1),
+        pools(Limit::Rate(50, 20), quick, 4),
+    ];
+    let services = [service(None), service(Some(RetryLayer::new()))];
+    let (pools, services) = tokio::try_join!(try_join_all(pools), try_join_all(services))?;
+    println!("| Case | Succeeded of {CALLS} | 429s a call | Time ÷ ideal |\n|---|---|---|---|");
+    println!("{}", [pools, services].concat().join("\n"));
     Ok(())
+}
+
+async fn pools(limit: Limit, latency: Duration, processes: u32) -> Result<String, BoxError> {
+    let (nginx, start) = (Nginx::start(limit, latency).await?, Instant::now());
+    let outcome = nginx
+        .pools(&env::current_exe()?, processes, 60, CALLS)
+        .await?;
+    let ideal = match limit {
+        Limit::Rate(rate, burst) => Duration::from_secs(1) * (CALLS - burst) / rate,
+        Limit::InFlight(most) => latency * CALLS / most,
+    };
+    Ok(format!(
+        "| {limit:?}, answers in {latency:?}, processes: {processes} | {} | {:.3} | {:.2} |",
+        outcome.succeeded,
+        f64::from(outcome.refusals) / f64::from(CALLS),
+        Instant::now()
+            .saturating_duration_since(start)
+            .div_duration_f64(ideal),
+    ))
+}
+
+async fn service(layer: Option<RetryLayer>) -> Result<String, BoxError> {
+    let name = if layer.is_some() {
+        "RetryLayer"
+    } else {
+        "no retries"
+    };
+    let nginx = Nginx::start(Limit::Rate(50, 20), Duration::from_millis(500)).await?;
+    let outcome = nginx
+        .arrivals(layer, 60, CALLS, Duration::from_secs(5))
+        .await;
+    Ok(format!(
+        "| 60 calls a second at a limit of 50, {name} | {} | {:.3} | |",
+        outcome.succeeded,
+        f64::from(outcome.refusals) / f64::from(CALLS),
+    ))
 }
