@@ -69,11 +69,6 @@ impl Health {
         !self.is_throttled() && self.failed_at < self.throttled_at + MEMORY
     }
 
-    /// Whether failures have stopped. Timeouts take too long to come back for their absence to tell.
-    pub(super) fn has_recovered(&self, now: Seconds) -> bool {
-        now > self.failed_at + QUIET && self.cause != Cause::Timeout
-    }
-
     pub(super) fn on_success(
         &mut self,
         attempt: Option<Attempt>,
@@ -88,6 +83,10 @@ impl Health {
             .max(attempt.map_or(0, |attempt| attempt.number));
         self.succeeded_at = now;
         self.down_at.take_if(|number| self.succeeded > *number);
+        // Timeouts take too long to come back for their absence to show that the load has passed.
+        if now > self.failed_at + QUIET && self.cause != Cause::Timeout {
+            self.is_under_load = false;
+        }
         if is_retry {
             self.retries = Retries::Help;
         }
