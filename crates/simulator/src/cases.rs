@@ -239,7 +239,7 @@ fn a_job_against_a_bucket_finishes_whole() {
             Job {
                 processes: 1,
                 workers: 100,
-                calls: 3000,
+                calls: 6000,
             },
         );
         let result = layer(&Traffic::of_job(job), limit.model());
