@@ -309,6 +309,9 @@ fn after_a_slow_failure_only_a_harmless_request_takes_its_chance() {
         TOO_LONG
     );
     assert_eq!(after(Grounds::Deduplicated, secs(0), secs(60)), TOO_LONG);
+    let slow = |call: Call| call.gets_after(secs(61), REJECTED);
+    let twice = slow(slow(call_within(secs(182)).on(Grounds::Idempotent)));
+    assert_eq!(twice.decide(0.0), TOO_LONG);
 }
 
 #[test]
