@@ -108,6 +108,24 @@ async fn a_server_dies_in_its_handler(
     Ok(())
 }
 
+enum Finding {
+    Applied(String),
+    NotApplied,
+    CannotTell,
+}
+
+fn look_in_ledger(request_id: Option<&str>) -> Finding {
+    // A record without an ID matches no entry, even if it was charged. Freeing it could pay twice.
+    let Some(request_id) = request_id else {
+        return Finding::CannotTell;
+    };
+    let ledger = LEDGER.lock().unwrap();
+    match ledger.iter().position(|id| id == request_id) {
+        Some(index) => Finding::Applied(format!("receipt {}", index + 1)),
+        None => Finding::NotApplied,
+    }
+}
+
 async fn an_operator_settles_it(
     server: SocketAddr,
     layer: IdempotencyLayer<MemoryStore>,
@@ -123,19 +141,16 @@ async fn an_operator_settles_it(
             request_id.unwrap_or("?"),
             route.unwrap_or("?")
         );
-        let entry = LEDGER
-            .lock()
-            .unwrap()
-            .iter()
-            .position(|id| Some(id.as_str()) == request_id);
-        if let Some(index) = entry {
-            println!("operator: it is in the ledger, so settling it as applied");
-            let receipt = Response::builder().status(StatusCode::CREATED);
-            layer
-                .settle_applied(&key, receipt.body(format!("receipt {}", index + 1))?)
-                .await?;
-        } else {
-            layer.settle_not_applied(&key).await?;
+        match look_in_ledger(request_id) {
+            Finding::Applied(receipt) => {
+                println!("operator: it is in the ledger, so settling it as applied");
+                let response = Response::builder().status(StatusCode::CREATED);
+                layer.settle_applied(&key, response.body(receipt)?).await?;
+            }
+            Finding::NotApplied => {
+                layer.settle_not_applied(&key).await?;
+            }
+            Finding::CannotTell => println!("operator: cannot tell, so leaving it unknown"),
         }
     }
 

@@ -43,7 +43,8 @@ pub struct KeyInfo {
     pub route: Option<String>,
     /// When the request arrived, by the clock of the process that got it.
     pub started_at: Option<SystemTime>,
-    /// The value of the [`request_id_header`](IdempotencyLayer::request_id_header).
+    /// The value of the [`request_id_header`](IdempotencyLayer::request_id_header), if it was
+    /// sent and kept. Without it, finding nothing in a ledger proves nothing.
     pub request_id: Option<String>,
     /// Its token keeps a settlement from reaching a later run under the same key.
     record: Record,
@@ -97,6 +98,8 @@ impl<St: Store> IdempotencyLayer<St> {
     }
 
     /// All keys whose outcome is unknown, oldest first. It reads through the whole store.
+    ///
+    /// One that is not settled is forgotten after the [`retention`](Self::retention).
     pub async fn unknown_outcomes(&self) -> Result<Vec<KeyInfo>, StoreError> {
         let entries = self.shared.store.list_lapsed().await?;
         let mut keys: Vec<_> = entries
