@@ -208,6 +208,15 @@ pub(crate) fn after_panic(transactional: bool) -> Problem {
     }
 }
 
+/// The problem that replaces the answer of a transactional handler.
+pub(crate) fn after_transaction(is_confirmed: bool, ended_early: bool) -> Option<Problem> {
+    if ended_early {
+        Some(Problem::OutcomeUnknown)
+    } else {
+        (!is_confirmed).then_some(Problem::NotCommitted)
+    }
+}
+
 /// The lease to ask for once a key has been held for `held`, or `None` past the maximum.
 pub(crate) fn next_lease(held: Duration, settings: &Settings) -> Option<Duration> {
     let left = settings.max_lease.saturating_sub(held);

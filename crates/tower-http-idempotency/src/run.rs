@@ -22,7 +22,7 @@ use crate::claimant::{Admission, Claimant};
 use crate::problem::{self, Problem};
 use crate::record::{Codec, KeyedRequest, Outcome};
 use crate::rules::{self, Disposition, Exit, Handling};
-use crate::store::{Digest, Fingerprint, Store};
+use crate::store::{Digest, EndedEarly, Fingerprint, Store};
 use crate::telemetry;
 
 pub(crate) type Answer<B, E> = Result<Response<Body<B>>, E>;
@@ -135,7 +135,7 @@ impl<St: Store> Run<St> {
     async fn run_handler<S, ReqBody, B>(
         self,
         inner: S,
-        head: Parts,
+        mut head: Parts,
         content: Content,
     ) -> Answer<B, S::Error>
     where
@@ -143,7 +143,10 @@ impl<St: Store> Run<St> {
         ReqBody: http_body::Body,
         B: http_body::Body<Data = Bytes>,
     {
-        let transactional = self.claimant.store().is_transactional();
+        let store = self.claimant.store();
+        let transactional = store.is_transactional();
+        store.lend(&self.claimant.claim, &mut head.extensions);
+        let ended_early = transactional.then(|| head.extensions.remove::<EndedEarly>());
         let handled = {
             // Nothing that the handler touched is used after a panic.
             let handler = pin!(AssertUnwindSafe(self.handle(inner, head, content)).catch_unwind());
@@ -154,15 +157,12 @@ impl<St: Store> Run<St> {
             (Ok(self.refuse(rules::after_panic(transactional))), UNKNOWN)
         });
 
+        let settings = transactional.then(|| Arc::clone(&self.claimant.settings));
         // Written before the answer leaves, so that an immediate repeat finds it.
-        match ending {
+        let is_confirmed = match ending {
             Ending::Outcome(outcome) => {
                 telemetry::run("completed");
-                let settings = transactional.then(|| Arc::clone(&self.claimant.settings));
-                // Outside a transaction the effect stands, and so does the response.
-                if let (false, Some(settings)) = (self.claimant.complete(outcome).await, settings) {
-                    return Ok(Problem::NotCommitted.into_response(&settings.error_body));
-                }
+                self.claimant.complete(outcome).await
             }
             Ending::NoOutcome { may_have_applied } => {
                 telemetry::run(match self.claimant.exit(may_have_applied) {
@@ -170,16 +170,25 @@ impl<St: Store> Run<St> {
                     Exit::Lapse => "unknown",
                 });
                 self.claimant.leave(may_have_applied).await;
+                true
             }
+        };
+        let ended_early = ended_early.flatten().is_some_and(|ended| ended.is_set());
+        match (
+            settings,
+            rules::after_transaction(is_confirmed, ended_early),
+        ) {
+            (Some(settings), Some(problem)) => Ok(problem.into_response(&settings.error_body)),
+            // Outside a transaction the effect stands, and so does the response.
+            _ => answer,
         }
-        answer
     }
 
     /// Calls the handler and reads its response.
     async fn handle<S, ReqBody, B>(
         &self,
         mut inner: S,
-        mut head: Parts,
+        head: Parts,
         content: Content,
     ) -> (Answer<B, S::Error>, Ending)
     where
@@ -188,7 +197,6 @@ impl<St: Store> Run<St> {
         B: http_body::Body<Data = Bytes>,
     {
         let (store, settings) = (self.claimant.store(), &self.claimant.settings);
-        store.lend(&self.claimant.claim, &mut head.extensions);
         let had_route = head.extensions.get::<MatchedPath>().is_some();
         let polled = Arc::new(AtomicBool::new(false));
         let request = Request::from_parts(head, Body::watched(content, Arc::clone(&polled)));

@@ -7,6 +7,7 @@
 use std::error::Error;
 use std::future::ready;
 use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -139,6 +140,17 @@ pub trait Store: Send + Sync + 'static {
         _scope: Option<&Digest>,
     ) -> impl Future<Output = Result<u64, StoreError>> + Send {
         ready(Err(StoreError::unsupported()))
+    }
+}
+
+/// Lent with a transaction, and set if that ended before the layer ended it. The handler's writes
+/// may then have been committed without an outcome.
+#[derive(Clone, Default)]
+pub(crate) struct EndedEarly(pub(crate) Arc<OnceLock<()>>);
+
+impl EndedEarly {
+    pub(crate) fn is_set(&self) -> bool {
+        self.0.get().is_some()
     }
 }
 

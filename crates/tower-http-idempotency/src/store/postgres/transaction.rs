@@ -5,14 +5,14 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::{AssertSqlSafe, PgConnection, PgTransaction};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, PgTransaction};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
 use super::pools::Pools;
 use super::queries::{self, Session};
 use super::table::Table;
-use crate::store::Claim;
+use crate::store::{Claim, EndedEarly};
 
 /// A rollback that takes longer is waiting behind a statement of the handler's.
 const ROLLBACK_TIME: Duration = Duration::from_secs(1);
@@ -27,6 +27,36 @@ struct Inner {
     open: Mutex<Option<PgTransaction<'static>>>,
     /// As it was before the handler.
     session: Session,
+    ended_early: EndedEarly,
+}
+
+impl Inner {
+    async fn roll_back(&self) {
+        let mut open = self.open.lock().await;
+        let Some(mut transaction) = open.take() else {
+            return;
+        };
+        if !transaction.is_in_transaction() {
+            self.note_early_end();
+            // sqlx has only queued its `ROLLBACK`, perhaps behind statements that fail.
+            while let Err(sqlx::Error::Database(_)) = transaction.ping().await {}
+        } else if let Ok(Some(session)) = Session::read(&mut transaction).await {
+            if session.transaction_id != self.session.transaction_id {
+                self.note_early_end();
+            }
+        }
+        // A connection on which this fails is closed, which rolls back too.
+        let _ = transaction.rollback().await;
+    }
+
+    fn note_early_end(&self) {
+        if self.ended_early.0.set(()).is_ok() {
+            tracing::error!(
+                "a handler's transaction was ended by its own SQL, or by a `begin()` that failed \
+                 or was cancelled, so its outcome is unknown"
+            );
+        }
+    }
 }
 
 impl Transaction {
@@ -37,16 +67,29 @@ impl Transaction {
     ///
     /// # Errors
     ///
-    /// Once the handler has answered, and the transaction has ended.
+    /// Once the transaction has ended: after the handler has answered, or after a `begin()` that
+    /// failed or was cancelled. sqlx then rolls back **the whole transaction**, and each later
+    /// statement on a guard that is still held commits by itself.
     pub async fn connection(&self) -> sqlx::Result<impl DerefMut<Target = PgConnection> + Send> {
-        MutexGuard::try_map(self.0.open.lock().await, |open| open.as_deref_mut()).map_err(|_| {
+        let open = MutexGuard::try_map(self.0.open.lock().await, |open| {
+            open.as_deref_mut().filter(|open| open.is_in_transaction())
+        });
+        open.map_err(|_| {
             sqlx::Error::InvalidArgument("the idempotency key's transaction has ended".into())
         })
     }
 
     pub(super) fn new(transaction: PgTransaction<'static>, session: Session) -> Self {
-        let open = Mutex::new(Some(transaction));
-        Self(Arc::new(Inner { open, session }))
+        Self(Arc::new(Inner {
+            open: Mutex::new(Some(transaction)),
+            session,
+            ended_early: EndedEarly::default(),
+        }))
+    }
+
+    /// Known only once the transaction has been rolled back.
+    pub(super) fn ended_early(&self) -> &EndedEarly {
+        &self.0.ended_early
     }
 
     /// `false` if the transaction has ended.
@@ -102,13 +145,7 @@ impl Transaction {
     /// the connection.
     pub(super) async fn roll_back(self, pools: Arc<Pools>) -> sqlx::Result<()> {
         let inner = Arc::clone(&self.0);
-        let mut rollback = tokio::spawn(async move {
-            let mut open = inner.open.lock().await;
-            if let Some(transaction) = open.take() {
-                // A connection on which this fails is closed, which rolls back too.
-                let _ = transaction.rollback().await;
-            }
-        });
+        let mut rollback = tokio::spawn(async move { inner.roll_back().await });
         if timeout(ROLLBACK_TIME, &mut rollback).await.is_err() {
             // Found by the transaction, since behind a pooler the process may serve others by now.
             let terminate = sqlx::query(

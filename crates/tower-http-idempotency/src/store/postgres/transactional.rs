@@ -28,7 +28,9 @@ const WATCH_CONNECTION: &str = "SELECT set_config('client_connection_check_inter
 ///
 /// - The transaction commits if the status is below 400, or the response is marked
 ///   [`Commit`](crate::Commit). Otherwise it rolls back, and the key is freed.
-/// - A failed statement aborts it. To go on after a failure, use `begin()` for a savepoint.
+/// - A failed statement aborts it. To go on after a failure, call `begin()` for a savepoint
+///   beforehand. A `begin()` that fails or is cancelled ends the whole transaction, and the key
+///   then gives `outcome-unknown`.
 /// - A handler has a [time limit](crate::IdempotencyLayer::transaction_timeout).
 /// - It may `SET LOCAL` its role, search path and timeouts.
 /// - A running handler holds one connection of the pool. It must not wait for a second one.
@@ -60,8 +62,15 @@ const WATCH_CONNECTION: &str = "SELECT set_config('client_connection_check_inter
 pub struct TransactionalStore {
     store: PostgresStore,
     isolation: Option<IsolationLevel>,
-    /// Each transaction, with the ID of its record.
-    open: Arc<Mutex<HashMap<Token, (Digest, Transaction)>>>,
+    open: Arc<Mutex<HashMap<Token, Open>>>,
+}
+
+/// A claim that was won, and has not been committed or rolled back.
+#[derive(Clone)]
+struct Open {
+    id: Digest,
+    metadata: Bytes,
+    transaction: Transaction,
 }
 
 /// One of PostgreSQL's isolation levels.
@@ -95,12 +104,20 @@ impl TransactionalStore {
         self
     }
 
-    fn open(&self) -> MutexGuard<'_, HashMap<Token, (Digest, Transaction)>> {
+    fn open(&self) -> MutexGuard<'_, HashMap<Token, Open>> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn transaction(&self, claim: &Claim) -> Option<Transaction> {
-        Some(self.open().get(&claim.token)?.1.clone())
+        Some(self.open().get(&claim.token)?.transaction.clone())
+    }
+
+    /// Leaves a lapsed record outside any transaction, so that no repeat runs.
+    async fn keep_as_unknown(&self, claim: &Claim, metadata: &[u8]) -> Result<(), StoreError> {
+        match self.store.claim_with_metadata(claim, metadata).await? {
+            Claimed::Contended => Err(StoreError::unavailable("another claim has the key")),
+            _ => self.store.renew(claim, Duration::ZERO).await.map(|_| ()),
+        }
     }
 
     fn begin_sql(&self, lease: Duration) -> AssertSqlSafe<String> {
@@ -141,7 +158,7 @@ impl Store for TransactionalStore {
         if !has_room {
             return Err(StoreError::Full);
         }
-        if pools.is_shared_busy() && self.open().values().any(|(id, _)| *id == claim.id) {
+        if pools.is_shared_busy() && self.open().values().any(|open| open.id == claim.id) {
             return Ok(Claimed::Contended);
         }
 
@@ -154,8 +171,12 @@ impl Store for TransactionalStore {
         };
         let (claimed, session) = queries::claim(&mut *transaction, table, claim, options).await?;
         if let Some(session) = session {
-            let transaction = Transaction::new(transaction, session);
-            self.open().insert(claim.token, (claim.id, transaction));
+            let open = Open {
+                id: claim.id,
+                metadata: Bytes::copy_from_slice(metadata),
+                transaction: Transaction::new(transaction, session),
+            };
+            self.open().insert(claim.token, open);
             return Ok(claimed);
         }
         // The key's first run may have committed while this one waited for a connection.
@@ -193,19 +214,26 @@ impl Store for TransactionalStore {
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        if let Some(transaction) = self.transaction(claim) {
-            // In a task, so that a short `store_timeout` cannot cut every attempt off half-way.
-            let rolled_back = tokio::spawn(transaction.roll_back(Arc::clone(&self.store.pools)));
-            let rolled_back = rolled_back.await.map_err(StoreError::unavailable)?;
-            rolled_back.map_err(StoreError::unavailable)?;
-            // Only now, so that a call that fails or is dropped can be repeated.
-            self.open().remove(&claim.token);
+        let Some(open) = self.open().get(&claim.token).cloned() else {
+            return Ok(());
+        };
+        // In a task, so that a short `store_timeout` cannot cut every attempt off half-way.
+        let roll_back = (open.transaction.clone()).roll_back(Arc::clone(&self.store.pools));
+        let rolled_back = tokio::spawn(roll_back)
+            .await
+            .map_err(StoreError::unavailable)?;
+        rolled_back.map_err(StoreError::unavailable)?;
+        if open.transaction.ended_early().is_set() {
+            self.keep_as_unknown(claim, &open.metadata).await?;
         }
+        // Only now, so that a call that fails or is dropped can be repeated.
+        self.open().remove(&claim.token);
         Ok(())
     }
 
     fn lend(&self, claim: &Claim, extensions: &mut Extensions) {
         if let Some(transaction) = self.transaction(claim) {
+            extensions.insert(transaction.ended_early().clone());
             extensions.insert(transaction);
         }
     }
