@@ -4,8 +4,10 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, response};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, response};
 
+use crate::body::Cut;
 use crate::key;
 use crate::problem::{Problem, SHOULD_RETRY};
 use crate::settings::Settings;
@@ -27,7 +29,8 @@ use crate::store::{Claim, Record, State};
 #[derive(Clone, Copy, Debug)]
 pub struct NoEffect;
 
-/// A response extension by which a transactional handler commits despite a status of 400 or more.
+/// A response extension by which a transactional handler commits despite a failure: a status
+/// of 400 or more, a `grpc-status` other than 0, or a body that fails.
 ///
 /// The response is then stored and replayed. Other stores keep every response, and ignore this.
 ///
@@ -139,20 +142,60 @@ pub(crate) fn disposition(
     transactional: bool,
     settings: &Settings,
 ) -> Disposition {
-    let is_committed = head.extensions.get::<Commit>().is_some() && transactional;
     if head.extensions.get::<NoEffect>().is_some() {
         Disposition::NoEffect
-    } else if is_committed {
+    } else if transactional && is_marked_commit(head) {
         Disposition::Store
     } else if reached_no_handler(head.status, handling)
         || (settings.no_effect_if.as_ref()).is_some_and(|no_effect| no_effect(head))
     {
         Disposition::NoEffect
-    } else if transactional && head.status.as_u16() >= 400 {
+    } else if transactional && (head.status.as_u16() >= 400 || is_grpc_failure(&head.headers)) {
         Disposition::RollBack
     } else {
         Disposition::Store
     }
+}
+
+/// What the body of a transactional handler's response shows, when its head allows a commit.
+pub(crate) enum BodyVerdict {
+    Commit,
+    /// The trailers report a failure, so the response is true of a rollback.
+    Failed,
+    /// The response may look like a success, so it must not be sent after the rollback.
+    Incomplete,
+}
+
+pub(crate) fn judge_body<E>(
+    head: &response::Parts,
+    trailers: Option<&HeaderMap>,
+    cut: Option<&Cut<E>>,
+) -> BodyVerdict {
+    match cut {
+        _ if is_marked_commit(head) => BodyVerdict::Commit,
+        None if trailers.is_some_and(is_grpc_failure) => BodyVerdict::Failed,
+        Some(Cut::Failed(_)) => BodyVerdict::Incomplete,
+        // Its status is in the trailers, which were not reached.
+        Some(_) if is_grpc(&head.headers) => BodyVerdict::Incomplete,
+        _ => BodyVerdict::Commit,
+    }
+}
+
+fn is_marked_commit(head: &response::Parts) -> bool {
+    head.extensions.get::<Commit>().is_some()
+}
+
+fn is_grpc(headers: &HeaderMap) -> bool {
+    (headers.get(CONTENT_TYPE))
+        .is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn is_grpc_failure(fields: &HeaderMap) -> bool {
+    const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+    fields
+        .get_all(GRPC_STATUS)
+        .iter()
+        .any(|status| status != "0")
 }
 
 /// Whether the response is a router's own, as when an older process lacks a new route.

@@ -15,13 +15,13 @@ use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 use tokio::time::timeout;
 use tower::Service;
-use tracing::{Instrument, error, info, warn};
+use tracing::{Instrument, error, warn};
 
 use crate::body::{self, Body, Content};
 use crate::claimant::{Admission, Claimant};
 use crate::problem::{self, Problem};
 use crate::record::{Codec, KeyedRequest, Outcome};
-use crate::rules::{self, Disposition, Exit, Handling};
+use crate::rules::{self, BodyVerdict, Disposition, Exit, Handling};
 use crate::store::{Digest, EndedEarly, Fingerprint, Store};
 use crate::telemetry;
 
@@ -226,10 +226,7 @@ impl<St: Store> Run<St> {
         let disposition = rules::disposition(&head, handling, store.is_transactional(), settings);
         rules::mark_final(&mut head, disposition);
         if disposition == Disposition::RollBack {
-            info!(
-                status = head.status.as_u16(),
-                "rolling back the transaction of a failed handler"
-            );
+            telemetry::rollback(head.status);
         }
         if disposition != Disposition::Store {
             return (
@@ -241,6 +238,23 @@ impl<St: Store> Run<St> {
         let mut body = Box::pin(body);
         let (limit, time) = (settings.max_response_bytes, settings.body_timeout);
         let (content, cut) = body::read(body.as_mut(), limit, time, |_| true).await;
+        if store.is_transactional() {
+            match rules::judge_body(&head, content.trailers.as_deref(), cut.as_ref()) {
+                BodyVerdict::Commit => {}
+                BodyVerdict::Failed => {
+                    telemetry::rollback(head.status);
+                    let response = Response::from_parts(head, Body::complete(content));
+                    return (Ok(response), NO_EFFECT);
+                }
+                BodyVerdict::Incomplete => {
+                    warn!(
+                        "rolling back: a response body failed, or a gRPC response passed \
+                         `max_response_bytes` or `body_timeout`"
+                    );
+                    return (Ok(self.refuse(Problem::NotCommitted)), NO_EFFECT);
+                }
+            }
+        }
         let codec = self.codec(&self.claimant.claim.fingerprint);
         let codec = codec.expect("a layer reads the format that it writes");
         let (outcome, body) = if let Some(cut) = cut {

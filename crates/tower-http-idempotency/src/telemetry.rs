@@ -32,6 +32,11 @@ pub(crate) fn replay() {
     debug!("replaying a stored response");
 }
 
+pub(crate) fn rollback(status: StatusCode) {
+    let status = status.as_u16();
+    info!(status, "rolling back the transaction of a failed handler");
+}
+
 /// `result` is what the run means to leave: `completed`, `released` or `unknown`.
 pub(crate) fn run(result: &'static str) {
     count!("idempotency_runs_total", "result" => result);

@@ -1,12 +1,19 @@
 //! The rules of transactional mode that need no database.
 
+use std::io;
+
 use axum::Extension;
-use http::StatusCode;
+use axum::body::Body;
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use tokio::time::Instant;
 use tower_http_idempotency::{BoxStore, Commit, IdempotencyLayer};
 
 use crate::faulty::{Faulty, Link};
-use crate::support::{App, log};
+use crate::support::{App, log, post};
 use crate::{layer, slow_at_first};
 
 fn transactional() -> Faulty<true> {
@@ -69,4 +76,70 @@ async fn only_a_transactional_handler_has_a_time_limit() {
         .post("k")
         .await
         .assert_fresh("run 1");
+}
+
+/// A 200 that has a message, and then this.
+fn ending_in(last: io::Result<Frame<Bytes>>) -> Body {
+    let frames = [Ok(Frame::data("message".into())), last];
+    Body::new(StreamBody::new(stream::iter(frames)))
+}
+
+fn grpc_status(status: &'static str) -> HeaderMap {
+    let name = HeaderName::from_static("grpc-status");
+    HeaderMap::from_iter([(name, HeaderValue::from_static(status))])
+}
+
+#[tokio::test]
+async fn a_failed_grpc_call_commits_only_if_it_is_marked() {
+    for (status, marked, commits) in [
+        ("0", false, true),
+        ("13", false, false),
+        ("junk", false, false),
+        ("9", true, true),
+    ] {
+        for in_head in [true, false] {
+            let app = App::new(transactional().layer(), move |_, _| async move {
+                let (mark, fields) = (marked.then_some(Extension(Commit)), grpc_status(status));
+                match in_head {
+                    true => (mark, fields, Body::empty()),
+                    false => (
+                        mark,
+                        HeaderMap::new(),
+                        ending_in(Ok(Frame::trailers(fields))),
+                    ),
+                }
+            });
+            let first = app.post("k").await;
+            let fields = first.trailers.unwrap_or(first.headers);
+            assert_eq!(fields["grpc-status"], status);
+            assert_eq!(app.post("k").await.replayed(), commits, "{status}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_fails_or_hides_its_grpc_status_commits_only_if_it_is_marked() {
+    for (content_type, limit, marked, commits) in [
+        ("text/plain", 100, false, false),
+        ("text/plain", 100, true, true),
+        ("text/plain", 1, false, true),
+        ("application/grpc", 1, false, false),
+        ("application/grpc+proto", 1, false, false),
+        ("application/grpc", 1, true, true),
+    ] {
+        let layer = transactional().layer().max_response_bytes(limit);
+        let app = App::new(layer, move |_, _| async move {
+            let body = ending_in(Err(io::Error::other("cut")));
+            let mark = marked.then_some(Extension(Commit));
+            (mark, [("content-type", content_type)], body)
+        });
+        let status = app.respond(post("k")).await.status();
+        assert_eq!(status, if commits { 200 } else { 500 });
+        let repeat = app.post("k").await;
+        match commits {
+            true => repeat.assert_problem(500, "response-not-stored"),
+            false => repeat.assert_problem(500, "commit-unconfirmed"),
+        }
+        assert_eq!(app.runs(), if commits { 1 } else { 2 });
+    }
 }

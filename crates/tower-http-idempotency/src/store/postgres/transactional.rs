@@ -26,8 +26,9 @@ const WATCH_CONNECTION: &str = "SELECT set_config('client_connection_check_inter
 /// response, or not at all. After a crash or a panic nothing is left, and a repeat runs the handler
 /// again. So any effect outside the transaction, such as an email, is at-least-once.
 ///
-/// - The transaction commits if the status is below 400, or the response is marked
-///   [`Commit`](crate::Commit). Otherwise it rolls back, and the key is freed.
+/// - The transaction commits if the status is below 400, any `grpc-status` is 0 and the body does
+///   not fail, or if the response is marked [`Commit`](crate::Commit). Otherwise it rolls back, and
+///   the key is freed.
 /// - A failed statement aborts it. To go on after a failure, call `begin()` for a savepoint
 ///   beforehand. A `begin()` that fails or is cancelled ends the whole transaction, and the key
 ///   then gives `outcome-unknown`.
