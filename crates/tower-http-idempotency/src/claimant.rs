@@ -15,9 +15,10 @@ use crate::problem::Problem;
 use crate::rules::{self, Exit, Obstacle, Verdict};
 use crate::settings::Settings;
 use crate::shared::Shared;
-use crate::store::{self, Claim, Claimed, Fingerprint, State, Store, StoreError};
+use crate::store::{self, Claim, Claimed, Fingerprint, Record, State, Store, StoreError};
 use crate::telemetry;
 use crate::time::within;
+use crate::tombstone;
 
 /// The result of claiming a key.
 pub(crate) enum Admission {
@@ -34,17 +35,16 @@ pub(crate) struct Claimant<St> {
     pub(crate) settings: Arc<Settings>,
     pub(crate) claim: Claim,
     /// `drain` waits while this is held.
-    tracked: Option<TaskTrackerToken>,
+    _tracked: TaskTrackerToken,
 }
 
 impl<St: Store> Claimant<St> {
     pub(crate) fn new(shared: Arc<Shared<St>>, settings: Arc<Settings>, claim: Claim) -> Self {
-        let tracked = Some(shared.tasks.token());
         Self {
+            _tracked: shared.tasks.token(),
             shared,
             settings,
             claim,
-            tracked,
         }
     }
 
@@ -81,10 +81,14 @@ impl<St: Store> Claimant<St> {
             };
             let (fingerprint, token) = (record.fingerprint, record.token);
             let is_open = !matches!(record.state, State::Completed(_));
+            let is_same_request = is_same_request(&fingerprint, &self.claim.fingerprint);
+            let Ok(awaits_release) = self.awaits_release(&record, is_same_request).await else {
+                return Admission::Refuse(Problem::StoreUnavailable);
+            };
             let obstacle = Obstacle {
                 record,
-                is_same_request: is_same_request(&fingerprint, &self.claim.fingerprint),
-                awaits_release: is_open && self.shared.to_release().contains(&token),
+                is_same_request,
+                awaits_release,
                 since_store_failed: is_open.then(|| self.shared.since_store_failed()).flatten(),
             };
             match rules::judge(&self.claim, obstacle, is_first_try, &self.settings) {
@@ -106,6 +110,29 @@ impl<St: Store> Claimant<St> {
             }
             is_first_try = false;
         }
+    }
+
+    /// Whether the record's owner, here or in another process, has given it up with no effect.
+    async fn awaits_release(
+        &self,
+        record: &Record,
+        is_same_request: Option<bool>,
+    ) -> Result<bool, StoreError> {
+        if matches!(record.state, State::Completed(_)) {
+            return Ok(false);
+        }
+        if self.shared.to_release().contains(&record.token) {
+            return Ok(true);
+        }
+        let store = self.store();
+        if store.is_transactional() || !rules::needs_tombstone_check(&record.state, is_same_request)
+        {
+            return Ok(false);
+        }
+        let tombstone = tombstone::of(&self.claim.id, record.token, &self.settings);
+        // Boxed, so that the future of every request does not carry this rare one.
+        let exists = || Box::pin(tombstone::exists(store, &tombstone));
+        self.call("find", exists).await
     }
 
     pub(crate) async fn while_leased<T>(&self, mut work: impl Future<Output = T> + Unpin) -> T {
@@ -153,10 +180,10 @@ impl<St: Store> Claimant<St> {
 
     /// Undoes a claim that failed, but may have reached the store, or may reach it later.
     pub(crate) fn withdraw(self) {
-        // A transaction that nobody owns cannot commit.
-        let may_arrive_late = !self.store().is_transactional();
         let exit = self.exit(false);
-        self.leave_in_background(exit, may_arrive_late);
+        // A transaction that nobody owns cannot commit, and a late takeover lapses by itself.
+        let needs_tombstone = exit == Exit::Release && !self.store().is_transactional();
+        self.leave_in_background(exit, needs_tombstone);
     }
 
     pub(crate) fn exit(&self, may_have_applied: bool) -> Exit {
@@ -167,42 +194,43 @@ impl<St: Store> Claimant<St> {
         )
     }
 
-    fn leave_in_background(mut self, exit: Exit, may_arrive_late: bool) {
+    fn leave_in_background(self, exit: Exit, needs_tombstone: bool) {
         self.shared.pending_releases.fetch_add(1, Ordering::Relaxed);
         if exit == Exit::Release {
             self.shared.to_release().insert(self.claim.token);
         }
         let task = async move {
-            let mut is_written = self.write_exit_until_done(exit).await;
-            self.shared.pending_releases.fetch_sub(1, Ordering::Relaxed);
-            self.tracked = None;
-            for wait in rules::late_release_waits(self.claim.lease) {
-                if is_written && may_arrive_late {
-                    sleep(wait).await;
-                    is_written = self.write_exit_until_done(exit).await;
-                }
+            self.write_until_done(|| self.write_exit(exit)).await;
+            if needs_tombstone {
+                self.write_until_done(|| self.write_tombstone()).await;
             }
+            self.shared.pending_releases.fetch_sub(1, Ordering::Relaxed);
             self.shared.to_release().remove(&self.claim.token);
         };
         tokio::spawn(task.in_current_span());
     }
 
-    async fn write_exit_until_done(&self, exit: Exit) -> bool {
+    async fn write_until_done<F>(&self, write: impl Fn() -> F)
+    where
+        F: Future<Output = Result<(), StoreError>>,
+    {
         let attempt = || async {
             let _permit = self.shared.release_permits.acquire().await;
             // Boxed, so that the many tasks that wait for a permit stay small.
-            let written = Box::pin(self.write_exit(exit)).await;
+            let written = Box::pin(write()).await;
             if written.is_err() {
                 // With the permit, so that a store that fails fast is not called faster.
                 sleep(rules::retry_cap(0, &self.settings)).await;
             }
             written
         };
-        attempt().await.is_ok() || self.retry(attempt).await
+        if attempt().await.is_err() {
+            self.retry(attempt).await;
+        }
     }
 
-    /// Repeats a write that failed, for as long as the record could exist. `false` past that.
-    async fn retry<T, F>(&self, write: impl Fn() -> F) -> bool
+    /// Repeats a write that failed, for as long as the record could exist.
+    async fn retry<T, F>(&self, write: impl Fn() -> F)
     where
         F: Future<Output = Result<T, StoreError>>,
     {
@@ -215,7 +243,7 @@ impl<St: Store> Claimant<St> {
                 }
             }
         };
-        (timeout(self.claim.lease + self.claim.retention, attempts).await).is_ok()
+        let _ = timeout(self.claim.lease + self.claim.retention, attempts).await;
     }
 
     /// `Ok(false)` if the key is no longer this claim's.
@@ -240,6 +268,16 @@ impl<St: Store> Claimant<St> {
                 let lapse = || store.renew(claim, Duration::ZERO);
                 self.call("renew", lapse).await.map(|_| ())
             }
+        }
+    }
+
+    async fn write_tombstone(&self) -> Result<(), StoreError> {
+        let tombstone = tombstone::of(&self.claim.id, self.claim.token, &self.settings);
+        let write = || tombstone::write(self.store(), &tombstone);
+        match self.call("claim", write).await {
+            // A full store refuses the late claim too. Waiting for room could take a day.
+            Err(StoreError::Full) => Ok(()),
+            written => written,
         }
     }
 

@@ -55,6 +55,7 @@ mod shared;
 pub mod store;
 mod telemetry;
 mod time;
+mod tombstone;
 
 pub use body::Body;
 pub use layer::IdempotencyLayer;

@@ -11,6 +11,7 @@ use crate::layer::IdempotencyLayer;
 use crate::record::{digest, metadata, outcome};
 use crate::rules::{self, Disposition};
 use crate::store::{Claim, Entry, Record, RecordId, State, Store, StoreError};
+use crate::tombstone;
 
 impl RecordId {
     /// The record of `key` under [`IdempotencyLayer::single_tenant`]. The key is bare or quoted.
@@ -89,23 +90,20 @@ impl<St: Store> IdempotencyLayer<St> {
     /// What the store holds for a key, or `None` if the key is free. A transaction that is still
     /// open does not show.
     pub async fn lookup(&self, id: &RecordId) -> Result<Option<KeyInfo>, StoreError> {
-        self.shared
-            .store
-            .find(id)
-            .await?
-            .map(KeyInfo::new)
-            .transpose()
+        match self.shared.store.find(id).await? {
+            Some(entry) => self.key_info(entry).await,
+            None => Ok(None),
+        }
     }
 
     /// All keys whose outcome is unknown, oldest first. It reads through the whole store.
     ///
     /// One that is not settled is forgotten after the [`retention`](Self::retention).
     pub async fn unknown_outcomes(&self) -> Result<Vec<KeyInfo>, StoreError> {
-        let entries = self.shared.store.list_lapsed().await?;
-        let mut keys: Vec<_> = entries
-            .into_iter()
-            .map(KeyInfo::new)
-            .collect::<Result<_, _>>()?;
+        let mut keys = Vec::new();
+        for entry in self.shared.store.list_lapsed().await? {
+            keys.extend(self.key_info(entry).await?);
+        }
         keys.sort_by_key(|key| key.started_at);
         Ok(keys)
     }
@@ -152,6 +150,15 @@ impl<St: Store> IdempotencyLayer<St> {
         let count = self.shared.store.erase(scope.as_ref()).await?;
         info!(count, "erased the stored responses of a scope");
         Ok(count)
+    }
+
+    /// `None` for a tombstone, and for a record that has one.
+    async fn key_info(&self, entry: Entry) -> Result<Option<KeyInfo>, StoreError> {
+        let tombstone = tombstone::of(&entry.id.id, entry.record.token, &self.settings);
+        let is_free = entry.record.fingerprint == tombstone::FINGERPRINT
+            || !matches!(entry.record.state, State::Completed(_))
+                && tombstone::exists(&self.shared.store, &tombstone).await?;
+        (!is_free).then(|| KeyInfo::new(entry)).transpose()
     }
 
     async fn settle(&self, key: &KeyInfo, outcome: Option<Bytes>) -> Result<bool, StoreError> {

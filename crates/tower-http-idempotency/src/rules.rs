@@ -69,9 +69,19 @@ pub(crate) struct Obstacle {
     pub(crate) record: Record,
     /// `None` if the record's version or secret is unknown.
     pub(crate) is_same_request: Option<bool>,
-    /// This process made the record, and is still trying to release it.
+    /// The record's owner has given it up, with no effect.
     pub(crate) awaits_release: bool,
     pub(crate) since_store_failed: Option<Duration>,
+}
+
+/// Whether to ask the store for a record's tombstone. That costs a call, so it is done only before
+/// an answer that a client would not repeat.
+pub(crate) fn needs_tombstone_check(state: &State, is_same_request: Option<bool>) -> bool {
+    match state {
+        State::Completed(_) => false,
+        State::Running => is_same_request != Some(true),
+        State::Lapsed => true,
+    }
 }
 
 /// What to do with a request whose key has a record.
@@ -92,8 +102,10 @@ pub(crate) fn judge(
     is_first_try: bool,
     settings: &Settings,
 ) -> Verdict {
-    if obstacle.awaits_release && is_first_try {
-        return Verdict::ReleaseFirst;
+    match (obstacle.awaits_release, is_first_try) {
+        (true, true) => return Verdict::ReleaseFirst,
+        (true, false) => return Verdict::Refuse(Problem::InProgress),
+        (false, _) => {}
     }
     match obstacle.is_same_request {
         // A 422 would blame the client.
@@ -279,10 +291,4 @@ pub(crate) fn retry_cap(failures: u32, settings: &Settings) -> Duration {
     FIRST
         .saturating_mul(2u32.saturating_pow(failures))
         .min(longest)
-}
-
-/// The waits between the later releases of a failed claim, which may still be on its way to the
-/// store and arrive after a release. They add up to eight leases.
-pub(crate) fn late_release_waits(lease: Duration) -> [Duration; 5] {
-    [1, 1, 2, 4, 8].map(|halves| lease / 2 * halves)
 }

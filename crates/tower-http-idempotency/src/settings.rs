@@ -11,6 +11,8 @@ use crate::record::Format;
 
 const MIB: usize = 1 << 20;
 const HOUR: Duration = Duration::from_secs(3600);
+/// Ten years.
+pub(crate) const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
 
 type ResponsePredicate = dyn Fn(&response::Parts) -> bool + Send + Sync;
 
@@ -81,6 +83,5 @@ pub(crate) fn checked(name: &str, duration: Duration) -> Duration {
         duration >= Duration::from_millis(1),
         "`{name}` must be at least 1 ms, not {duration:?}"
     );
-    let ten_years = HOUR * 24 * 3650;
-    duration.min(ten_years)
+    duration.min(MAX_DURATION)
 }

@@ -15,7 +15,7 @@ pub(crate) fn record_id(scope: Option<&Digest>, key: &Digest) -> Digest {
     of_parts(&[scope.map_or(&[], Digest::as_slice), key])
 }
 
-pub(super) fn of_parts(parts: &[&[u8]]) -> Digest {
+pub(crate) fn of_parts(parts: &[&[u8]]) -> Digest {
     with_parts(Sha256::new(), parts).finalize().into()
 }
 

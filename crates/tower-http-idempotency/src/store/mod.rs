@@ -345,7 +345,7 @@ impl StoreError {
         Self::unavailable(io::Error::new(io::ErrorKind::Unsupported, reason))
     }
 
-    fn is_unsupported(&self) -> bool {
+    pub(crate) fn is_unsupported(&self) -> bool {
         let error = self
             .source()
             .and_then(|error| error.downcast_ref::<io::Error>());

@@ -8,8 +8,8 @@ use http::StatusCode;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tokio::time::Instant;
-use tower_http_idempotency::NoEffect;
-use tower_http_idempotency::store::{Record, State};
+use tower_http_idempotency::store::{Record, State, Store};
+use tower_http_idempotency::{NoEffect, RecordId};
 
 use crate::faulty::{Faulty, Link};
 use crate::support::{App, post, request};
@@ -106,7 +106,11 @@ async fn no_release_is_dropped_and_past_their_cap_no_claim_is_sent() {
     assert!(store.calls().len() < 3000, "releases flood the store");
     store.set(Link::Up);
     wait(6.0).await;
-    assert!(format!("{:?}", store.store).contains("keys: 0"));
+    assert_eq!(tasks(), 0);
+    for key in 0..CAP {
+        let id = RecordId::single_tenant(&key.to_string());
+        assert_eq!(store.store.find(&id).await.unwrap(), None);
+    }
     app.post("0").await.assert_fresh("run 1");
 }
 
@@ -124,16 +128,50 @@ async fn releases_end_with_the_outage_or_with_their_records() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_claim_that_arrives_long_after_its_release_does_not_lock_its_key() {
-    for seconds in [1.0, 20.0, 100.0, 230.0] {
+async fn a_claim_that_arrives_after_its_process_has_drained_does_not_lock_its_key() {
+    for seconds in [1.0, 20.0, 125.0, 241.0, 80_000.0] {
+        // Another request need not wait for the late claim's lease.
+        for (body, pause) in [("pay", 31.0), ("pay", 86_000.0), ("another request", 1.0)] {
+            let store = Faulty::new();
+            let layer = store.layer();
+            store.set(Link::DelaysClaims(seconds));
+            assert_eq!(App::counting(layer.clone()).post("k").await.status, 503);
+            store.set(Link::Up);
+            layer.drain().await;
+            store.set(Link::Down);
+            wait(seconds + pause).await;
+
+            let (neighbour, id) = (store.neighbour(), RecordId::single_tenant("k"));
+            assert!(store.store.find(&id).await.unwrap().is_some());
+            assert!(neighbour.lookup(&id).await.unwrap().is_none());
+            assert!(neighbour.unknown_outcomes().await.unwrap().is_empty());
+
+            // A store with only the methods of release 0.1 is asked in another way.
+            store.set(Link::Up);
+            let app = match pause > 100.0 {
+                true => App::counting(neighbour),
+                false => App::counting(store.layer()),
+            };
+            let repeat = || app.send(request("POST", "/payments", "k", body));
+            repeat().await.assert_fresh("run 1");
+            repeat().await.assert_replay("run 1");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_claim_does_not_free_the_key_of_another_run() {
+    for rerun_unknown in [false, true] {
         let store = Faulty::new();
-        store.set(Link::DelaysClaims(seconds));
-        assert_eq!(App::counting(store.layer()).post("k").await.status, 503);
-        wait(241.0).await;
-        App::counting(store.neighbour())
-            .post("k")
-            .await
-            .assert_fresh("run 1");
+        let layer = store.layer().rerun_unknown(rerun_unknown);
+        let app = App::new(layer, async |run, _| assert!(run > 1));
+        app.post("k").await.assert_problem(500, "outcome-unknown");
+        store.set(Link::DelaysClaims(10.0));
+        app.post("k").await.assert_problem(503, "store-unavailable");
+        store.set(Link::Up);
+        wait(100.0).await;
+        let reply = App::counting(store.neighbour()).post("k").await;
+        reply.assert_problem(500, "outcome-unknown");
     }
 }
 
@@ -251,7 +289,7 @@ async fn a_takeover_is_tried_once() {
     store.calls();
     store.set(Link::Garbles(|record| record.state = State::Lapsed));
     app.post("k").await.assert_problem(409, "in-progress");
-    assert_eq!(store.calls(), ["claim", "claim"]);
+    assert_eq!(store.calls(), ["claim", "renew", "claim", "renew"]);
 }
 
 #[tokio::test]
@@ -287,6 +325,7 @@ fn step() -> impl Strategy<Value = Step> {
         Link::Resends,
         Link::DelaysClaims(4.0),
         Link::DelaysClaims(20.0),
+        Link::DelaysClaims(260.0),
     ];
     (
         0.0..25.0,

@@ -1,0 +1,44 @@
+//! A record which says that a claim failed, and that its handler will never run.
+//!
+//! Such a claim may still reach the store, even after its release and after its process has ended.
+//! Whoever then meets its record finds the tombstone, and releases the record. So their order of
+//! arrival does not matter, and a store needs nothing for it: a tombstone is a claim like any other.
+
+use std::time::Duration;
+
+use crate::record::digest;
+use crate::settings::{MAX_DURATION, Settings};
+use crate::store::{Claim, Claimed, Digest, Fingerprint, Store, StoreError, Token};
+
+/// That of no request, since no format has version 0.
+pub(crate) const FINGERPRINT: Fingerprint = [0; size_of::<Fingerprint>()];
+
+/// The tombstone of the claim with this ID and token.
+pub(crate) fn of(id: &Digest, token: Token, settings: &Settings) -> Claim {
+    Claim {
+        id: digest::of_parts(&[b"tombstone", id, &token]),
+        // The store's failure must not use up a caller's capacity.
+        scope: None,
+        fingerprint: FINGERPRINT,
+        token,
+        replaces: None,
+        // It outlasts the record of a claim that is as late as a record lasts.
+        lease: ((settings.lease + settings.retention) * 2).min(MAX_DURATION),
+        retention: Duration::from_millis(1),
+    }
+}
+
+pub(crate) async fn write(store: &impl Store, tombstone: &Claim) -> Result<(), StoreError> {
+    match store.claim(tombstone).await? {
+        Claimed::Won | Claimed::Held(_) => Ok(()),
+        Claimed::Contended => Err(StoreError::unavailable("an earlier write has not ended")),
+    }
+}
+
+pub(crate) async fn exists(store: &impl Store, tombstone: &Claim) -> Result<bool, StoreError> {
+    match store.find(&tombstone.into()).await {
+        // Every store can renew, and that succeeds only if the record is there.
+        Err(error) if error.is_unsupported() => store.renew(tombstone, tombstone.lease).await,
+        found => found.map(|entry| entry.is_some()),
+    }
+}
