@@ -1,9 +1,10 @@
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{poll_immediate, try_join_all};
 use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
-use tower_http_idempotency::store::conformance;
+use tower_http_idempotency::store::{Claim, Store, conformance};
 use tower_http_idempotency::{IdempotencyLayer, PostgresStore};
 
 use crate::eventually;
@@ -147,4 +148,55 @@ async fn leases_hold_while_handlers_have_the_whole_pool() {
     for handler in running {
         handler.await.unwrap().assert_fresh("");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_replay_does_not_queue_behind_handlers_for_a_connection_that_looks_idle() {
+    let (postgres, store) = start_with("").await;
+    let layer = IdempotencyLayer::single_tenant(store);
+    App::counting(layer).post("k").await;
+
+    let pool = PgPoolOptions::new().max_connections(1);
+    let pool = pool.connect(&postgres.url()).await.unwrap();
+    let held = pool.acquire().await.unwrap();
+    // A handler is first in the queue, and has not yet woken to take the idle connection.
+    let mut handler = pin!(pool.acquire());
+    assert!(poll_immediate(&mut handler).await.is_none());
+    drop(held);
+    eventually("an idle connection", async || pool.num_idle() == 1).await;
+
+    let layer = IdempotencyLayer::single_tenant(PostgresStore::new(pool.clone()));
+    App::counting(layer).post("k").await.assert_replay("run 1");
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_renewal_does_not_wait_behind_releases() {
+    let (postgres, _) = start_with("").await;
+    let pool = PgPoolOptions::new().max_connections(1);
+    let pool = pool.connect(&postgres.url()).await.unwrap();
+    let store = PostgresStore::new(pool.clone());
+    let [running, failed] = [1, 2].map(|n| Claim {
+        id: [n; 32],
+        scope: None,
+        fingerprint: [n; 33],
+        token: [n; 16],
+        replaces: None,
+        lease: Duration::from_secs(600),
+        retention: Duration::from_secs(600),
+    });
+    for claim in [&running, &failed] {
+        store.claim(claim).await.unwrap();
+    }
+    let mut handler = pool.begin().await.unwrap();
+    let lock = sqlx::query("SELECT FROM idempotency_keys WHERE id = $1 FOR UPDATE");
+    lock.bind(failed.id).execute(&mut *handler).await.unwrap();
+    for _ in 0..128 {
+        let (store, failed) = (store.clone(), failed.clone());
+        tokio::spawn(async move { store.release(&failed).await });
+    }
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+    eventually("the releases", async || postgres.sql(waiting) == "4").await;
+    assert!(store.renew(&running, running.lease).await.unwrap());
 }

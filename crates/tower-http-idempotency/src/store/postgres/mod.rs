@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sqlx::{AssertSqlSafe, PgPool};
+use sqlx::pool::PoolConnection;
+use sqlx::{AssertSqlSafe, PgPool, Postgres};
 
 use super::{Claim, Claimed, Digest, Entry, RESERVED_OUTCOME_BYTES, RecordId, Store, StoreError};
 use pools::Pools;
@@ -28,7 +29,7 @@ pub(crate) mod transactional;
 /// deleted in the background while requests arrive.
 ///
 /// It may share its pool with your handlers. For renewing leases, and for when that pool is busy,
-/// it opens up to 4 more connections with the same settings.
+/// it opens up to 6 more connections with the same settings.
 ///
 /// ```no_run
 /// use tower_http_idempotency::{IdempotencyLayer, PostgresStore};
@@ -146,6 +147,10 @@ impl PostgresStore {
         TransactionalStore::new(self)
     }
 
+    async fn connection(&self) -> Result<PoolConnection<Postgres>, StoreError> {
+        self.pools.acquire().await.map_err(StoreError::unavailable)
+    }
+
     fn has_room_for_key(&self, claim: &Claim) -> bool {
         self.sweeper
             .start_if_due(&self.pools, &self.table, self.capacity);
@@ -164,9 +169,8 @@ impl PostgresStore {
         outcome: &[u8],
     ) -> Result<bool, StoreError> {
         self.check_room_for(outcome, claim)?;
-        let pool = self.pools.available();
         queries::update(
-            pool,
+            &mut *self.connection().await?,
             &self.table,
             claim,
             only,
@@ -193,16 +197,14 @@ impl Store for PostgresStore {
             has_room,
             read: true,
         };
-        Ok(
-            queries::claim(self.pools.available(), &self.table, claim, options)
-                .await?
-                .0,
-        )
+        let mut connection = self.connection().await?;
+        let (claimed, _) = queries::claim(&mut *connection, &self.table, claim, options).await?;
+        Ok(claimed)
     }
 
     async fn renew(&self, claim: &Claim, lease: Duration) -> Result<bool, StoreError> {
         queries::update(
-            self.pools.reserved(),
+            self.pools.leases(),
             &self.table,
             claim,
             Only::Open,
@@ -217,27 +219,41 @@ impl Store for PostgresStore {
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        queries::delete(self.pools.available(), &self.table, claim, Only::Open).await?;
+        queries::delete(
+            &mut *self.connection().await?,
+            &self.table,
+            claim,
+            Only::Open,
+        )
+        .await?;
         Ok(())
     }
 
     async fn find(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        queries::find(self.pools.available(), &self.table, *id).await
+        queries::find(&mut *self.connection().await?, &self.table, *id).await
     }
 
     async fn list_lapsed(&self) -> Result<Vec<Entry>, StoreError> {
-        queries::list_lapsed(self.pools.available(), &self.table).await
+        queries::list_lapsed(&mut *self.connection().await?, &self.table).await
     }
 
     async fn settle(&self, claim: &Claim, outcome: Option<Bytes>) -> Result<bool, StoreError> {
         match outcome {
             Some(outcome) => self.store_outcome(claim, Only::Lapsed, &outcome).await,
-            None => queries::delete(self.pools.available(), &self.table, claim, Only::Lapsed).await,
+            None => {
+                queries::delete(
+                    &mut *self.connection().await?,
+                    &self.table,
+                    claim,
+                    Only::Lapsed,
+                )
+                .await
+            }
         }
     }
 
     async fn erase(&self, scope: Option<&Digest>) -> Result<u64, StoreError> {
-        queries::erase(self.pools.available(), &self.table, scope).await
+        queries::erase(&mut *self.connection().await?, &self.table, scope).await
     }
 }
 

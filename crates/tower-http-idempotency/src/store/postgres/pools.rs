@@ -1,47 +1,74 @@
 //! The user's pool, and a few connections that handlers cannot take.
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use sqlx::PgPool;
+use futures_util::future::select;
+use sqlx::pool::PoolConnection;
+use sqlx::{PgPool, Postgres};
+use tokio::time::sleep;
 
 /// They run only single short statements, so a few serve many handlers.
-const RESERVED_CONNECTIONS: u32 = 4;
+const SPARE_CONNECTIONS: u32 = 4;
+const LEASE_CONNECTIONS: u32 = 2;
+
+/// How long a statement waits for the user's pool when that is at its full size.
+const MAX_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Pools {
     /// The user's. Handlers may hold all of it, for any time.
     pub(super) shared: PgPool,
-    reserved: OnceLock<PgPool>,
+    spare: OnceLock<PgPool>,
+    leases: OnceLock<PgPool>,
 }
 
 impl Pools {
     pub(super) fn new(shared: PgPool) -> Self {
-        let reserved = OnceLock::new();
-        Self { shared, reserved }
-    }
-
-    pub(super) fn is_shared_busy(&self) -> bool {
-        let pool = &self.shared;
-        pool.num_idle() == 0 && pool.size() >= pool.options().get_max_connections()
-    }
-
-    /// A pool that is unlikely to wait for a handler. It opens no more connections than needed.
-    pub(super) fn available(&self) -> &PgPool {
-        if self.is_shared_busy() {
-            self.reserved()
-        } else {
-            &self.shared
+        Self {
+            shared,
+            spare: OnceLock::new(),
+            leases: OnceLock::new(),
         }
     }
 
-    /// A pool that never waits for a handler. It has the settings and hooks of the user's.
-    pub(super) fn reserved(&self) -> &PgPool {
+    pub(super) fn is_shared_full(&self) -> bool {
+        self.shared.size() >= self.shared.options().get_max_connections()
+    }
+
+    /// A connection that does not wait for a handler. It opens no more than are needed.
+    pub(super) async fn acquire(&self) -> sqlx::Result<PoolConnection<Postgres>> {
+        let spare = || self.own(&self.spare, SPARE_CONNECTIONS).acquire();
+        if self.is_shared_full() && self.shared.num_idle() == 0 {
+            return spare().await;
+        }
+        // An idle connection may be promised to a handler, with many more in the queue.
+        // `try_acquire` would tell, but it skips the pool's health check and the user's hooks.
+        let spare = pin!(async {
+            sleep(MAX_WAIT).await;
+            while !self.is_shared_full() {
+                sleep(MAX_WAIT).await;
+            }
+            spare().await
+        });
+        let shared = pin!(self.shared.acquire());
+        select(shared, spare).await.factor_first().0
+    }
+
+    /// For renewing a lease or ending a hung transaction, which must not wait for other statements.
+    pub(super) fn leases(&self) -> &PgPool {
+        self.own(&self.leases, LEASE_CONNECTIONS)
+    }
+
+    /// A pool with the settings and hooks of the user's.
+    fn own<'a>(&self, pool: &'a OnceLock<PgPool>, connections: u32) -> &'a PgPool {
         let target = self.shared.connect_options();
-        let reserved = self.reserved.get_or_init(|| {
+        let pool = pool.get_or_init(|| {
             let options = self.shared.options().clone().min_connections(0);
-            (options.max_connections(RESERVED_CONNECTIONS)).connect_lazy_with((*target).clone())
+            (options.max_connections(connections)).connect_lazy_with((*target).clone())
         });
         // The user may have changed the password or the host since.
-        reserved.set_connect_options(Arc::unwrap_or_clone(target));
-        reserved
+        pool.set_connect_options(Arc::unwrap_or_clone(target));
+        pool
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sqlx::postgres::PgRow;
 use sqlx::postgres::types::PgInterval;
-use sqlx::{AssertSqlSafe, PgConnection, PgExecutor, PgPool, Row};
+use sqlx::{AssertSqlSafe, PgConnection, PgExecutor, Row};
 
 use super::table::Table;
 use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, StoreError};
@@ -107,7 +107,7 @@ pub(super) enum Only {
 
 /// Sets the lease and the outcome.
 pub(super) async fn update(
-    pool: &PgPool,
+    db: impl PgExecutor<'_>,
     table: &Table,
     claim: &Claim,
     only: Only,
@@ -128,15 +128,12 @@ pub(super) async fn update(
     .bind(interval(lease))
     .bind(interval(claim.retention))
     .bind(outcome);
-    let done = update
-        .execute(pool)
-        .await
-        .map_err(StoreError::unavailable)?;
+    let done = update.execute(db).await.map_err(StoreError::unavailable)?;
     Ok(done.rows_affected() == 1)
 }
 
 pub(super) async fn delete(
-    pool: &PgPool,
+    db: impl PgExecutor<'_>,
     table: &Table,
     claim: &Claim,
     only: Only,
@@ -148,10 +145,7 @@ pub(super) async fn delete(
     .bind(claim.id)
     .bind(claim.token)
     .bind(only == Only::Open);
-    let done = delete
-        .execute(pool)
-        .await
-        .map_err(StoreError::unavailable)?;
+    let done = delete.execute(db).await.map_err(StoreError::unavailable)?;
     Ok(done.rows_affected() == 1)
 }
 
@@ -183,7 +177,7 @@ pub(super) async fn complete_in_transaction(
 }
 
 pub(super) async fn find(
-    pool: &PgPool,
+    db: impl PgExecutor<'_>,
     table: &Table,
     id: RecordId,
 ) -> Result<Option<Entry>, StoreError> {
@@ -191,17 +185,20 @@ pub(super) async fn find(
         "SELECT fingerprint, token, leased_until > statement_timestamp() AS leased, outcome
          FROM {table} WHERE id = $1 AND expires_at > statement_timestamp()",
     ));
-    let row = select.bind(id.id).fetch_optional(pool).await;
+    let row = select.bind(id.id).fetch_optional(db).await;
     (row.map_err(StoreError::unavailable)?).map_or(Ok(None), |row| entry(id, &row))
 }
 
-pub(super) async fn list_lapsed(pool: &PgPool, table: &Table) -> Result<Vec<Entry>, StoreError> {
+pub(super) async fn list_lapsed(
+    db: impl PgExecutor<'_>,
+    table: &Table,
+) -> Result<Vec<Entry>, StoreError> {
     let select = sqlx::query(table.sql(
         "SELECT id, scope, fingerprint, token, false AS leased, outcome FROM {table}
          WHERE outcome IS NULL AND statement_timestamp() BETWEEN leased_until AND expires_at",
     ));
     let rows = select
-        .fetch_all(pool)
+        .fetch_all(db)
         .await
         .map_err(StoreError::unavailable)?;
     // One corrupt row must not hide the others.
@@ -213,7 +210,7 @@ pub(super) async fn list_lapsed(pool: &PgPool, table: &Table) -> Result<Vec<Entr
 }
 
 pub(super) async fn erase(
-    pool: &PgPool,
+    db: impl PgExecutor<'_>,
     table: &Table,
     scope: Option<&Digest>,
 ) -> Result<u64, StoreError> {
@@ -221,7 +218,7 @@ pub(super) async fn erase(
         r"UPDATE {table} SET outcome = substring(outcome FOR 3) || '\x00'::bytea
           WHERE scope IS NOT DISTINCT FROM $1 AND octet_length(outcome) > 4",
     ));
-    let done = update.bind(scope).execute(pool).await;
+    let done = update.bind(scope).execute(db).await;
     Ok(done.map_err(StoreError::unavailable)?.rows_affected())
 }
 

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use sqlx::PgPool;
 use tokio::time::{Instant, timeout};
 
 use super::pools::Pools;
@@ -40,7 +39,12 @@ impl Sweeper {
         !full.contains(&None) && !full.contains(&claim.scope.map(Vec::from))
     }
 
-    pub(super) fn start_if_due(self: &Arc<Self>, pools: &Pools, table: &Table, capacity: Capacity) {
+    pub(super) fn start_if_due(
+        self: &Arc<Self>,
+        pools: &Arc<Pools>,
+        table: &Table,
+        capacity: Capacity,
+    ) {
         let now = Instant::now();
         let mut state = self.state();
         if state.due.is_some_and(|due| now < due) {
@@ -49,9 +53,9 @@ impl Sweeper {
         state.due = Some(now + MAX_SWEEP);
         drop(state);
 
-        let (sweeper, pool, table) = (Arc::clone(self), pools.available().clone(), table.clone());
+        let (sweeper, pools, table) = (Arc::clone(self), Arc::clone(pools), table.clone());
         tokio::spawn(timeout(MAX_SWEEP, async move {
-            let pause = sweeper.sweep(&pool, &table, capacity).await;
+            let pause = sweeper.sweep(&pools, &table, capacity).await;
             let pause = pause.unwrap_or_else(|error| {
                 tracing::warn!(%error, "cannot sweep expired idempotency keys");
                 MIN_PAUSE
@@ -63,16 +67,16 @@ impl Sweeper {
     /// Returns the pause before the next sweep.
     async fn sweep(
         &self,
-        pool: &PgPool,
+        pools: &Pools,
         table: &Table,
         capacity: Capacity,
     ) -> sqlx::Result<Duration> {
-        while delete_expired(pool, table).await? == BATCH as u64 {}
+        while delete_expired(pools, table).await? == BATCH as u64 {}
         if capacity == Capacity::default() {
             return Ok(MIN_PAUSE);
         }
         let start = Instant::now();
-        let full = full_scopes(pool, table, capacity).await?;
+        let full = full_scopes(pools, table, capacity).await?;
         self.state().full = full.into_iter().collect();
         // Measuring scans the table, so it gets at most a twentieth of the time.
         Ok(MIN_PAUSE.max(Instant::now().saturating_duration_since(start) * 20))
@@ -83,17 +87,19 @@ impl Sweeper {
     }
 }
 
-async fn delete_expired(pool: &PgPool, table: &Table) -> sqlx::Result<u64> {
+async fn delete_expired(pools: &Pools, table: &Table) -> sqlx::Result<u64> {
     let delete = sqlx::query(table.sql(
         "DELETE FROM {table} WHERE id = ANY (ARRAY(
              SELECT id FROM {table} WHERE expires_at <= statement_timestamp()
              ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))",
     ));
-    Ok(delete.bind(BATCH).execute(pool).await?.rows_affected())
+    let mut connection = pools.acquire().await?;
+    let deleted = delete.bind(BATCH).execute(&mut *connection).await?;
+    Ok(deleted.rows_affected())
 }
 
 async fn full_scopes(
-    pool: &PgPool,
+    pools: &Pools,
     table: &Table,
     capacity: Capacity,
 ) -> sqlx::Result<Vec<Option<Vec<u8>>>> {
@@ -108,6 +114,6 @@ async fn full_scopes(
     .bind(RECORD_BYTES as i64)
     .bind(capacity.total)
     .bind(capacity.scope)
-    .fetch_all(pool)
+    .fetch_all(&mut *pools.acquire().await?)
     .await
 }

@@ -154,7 +154,7 @@ impl Transaction {
             );
             terminate
                 .bind(self.0.session.transaction_id)
-                .execute(pools.reserved())
+                .execute(pools.leases())
                 .await?;
             let _ = timeout(ROLLBACK_TIME, rollback).await;
         }

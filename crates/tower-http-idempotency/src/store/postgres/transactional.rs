@@ -159,7 +159,7 @@ impl Store for TransactionalStore {
         if !has_room {
             return Err(StoreError::Full);
         }
-        if pools.is_shared_busy() && self.open().values().any(|open| open.id == claim.id) {
+        if pools.is_shared_full() && self.open().values().any(|open| open.id == claim.id) {
             return Ok(Claimed::Contended);
         }
 
