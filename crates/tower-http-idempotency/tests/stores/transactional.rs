@@ -6,9 +6,10 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::Request;
 use axum::response::IntoResponse;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use http::StatusCode;
-use sqlx::AssertSqlSafe;
+use sqlx::{AssertSqlSafe, Connection, Executor};
 use tokio::sync::{Barrier, Notify, mpsc};
 use tower_http_idempotency::{
     Commit, IdempotencyLayer, IsolationLevel, NoEffect, Transaction, TransactionalStore,
@@ -17,7 +18,7 @@ use tower_http_idempotency::{
 use crate::eventually;
 use crate::relay::Relay;
 use crate::servers::Postgres;
-use crate::support::{App, post};
+use crate::support::{App, post, with_header};
 
 async fn start() -> (Postgres, IdempotencyLayer<TransactionalStore>) {
     let table = "CREATE TABLE effects (run int8, CHECK (run > 0), UNIQUE (run) INITIALLY DEFERRED)";
@@ -245,16 +246,94 @@ async fn set_local_does_not_break_the_commit_and_holds_for_deferred_triggers() {
 
 #[tokio::test]
 #[ignore = "needs postgresql"]
-async fn a_handler_that_rolls_back_by_itself_is_not_recorded_as_a_success() {
-    let (_postgres, layer) = start().await;
+async fn a_savepoint_is_kept_or_undone_within_the_transaction() {
+    let (postgres, layer) = start().await;
     let app = App::new(layer, async |_, request| {
-        execute(&transaction(request), "ROLLBACK").await.unwrap();
+        let transaction = transaction(request);
+        write(&transaction, 1).await.unwrap();
+        let mut connection = transaction.connection().await.unwrap();
+        for run in [0_i64, 2] {
+            let mut savepoint = connection.begin().await.unwrap();
+            let insert = sqlx::query("INSERT INTO effects VALUES ($1)").bind(run);
+            if insert.execute(&mut *savepoint).await.is_ok() {
+                savepoint.commit().await.unwrap();
+            }
+        }
     });
-    for _ in 0..2 {
-        app.post("k")
-            .await
-            .assert_problem(500, "commit-unconfirmed");
+    app.post("k").await.assert_fresh("");
+    app.post("k").await.assert_replay("");
+    assert_eq!(postgres.sql("SELECT sum(run) FROM effects"), "3");
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_transaction_that_ends_under_its_handler_leaves_the_outcome_unknown() {
+    let (postgres, layer) = start().await;
+    let layer = layer.transaction_timeout(Duration::from_secs(2));
+    for cause in ["cancelled begin", "failed begin", "ROLLBACK", "COMMIT"] {
+        for ending in ["200", "500", "panic", "hang"] {
+            let app = App::new(layer.clone(), move |_, request| async move {
+                let transaction = transaction(request);
+                if cause == "failed begin" {
+                    write(&transaction, 0).await.unwrap_err();
+                }
+                let mut connection = transaction.connection().await.unwrap();
+                match cause {
+                    "cancelled begin" => {
+                        // Its reply is behind this one's, so it cannot be ready.
+                        connection.execute("SELECT pg_sleep(0.2)").now_or_never();
+                        assert!(connection.begin().now_or_never().is_none());
+                    }
+                    "failed begin" => drop(connection.begin().await.unwrap_err()),
+                    sql => drop(connection.execute(sql).await.unwrap()),
+                }
+                // sqlx reports the errors of what it had queued first.
+                let insert = "INSERT INTO effects SELECT count(*) + 1 FROM effects";
+                while connection.execute(insert).await.is_err() {}
+                drop(connection);
+                if cause.ends_with("begin") && transaction.connection().await.is_ok() {
+                    execute(&transaction, insert).await.unwrap();
+                }
+                match ending {
+                    "panic" => panic!("a bug in the handler"),
+                    "hang" => std::future::pending().await,
+                    status => status.parse::<StatusCode>().unwrap(),
+                }
+            });
+            let key = format!("{cause} {ending}");
+            for _ in 0..2 {
+                let reply = app.send(with_header("x-request-id", "1", post(&key))).await;
+                reply.assert_problem(500, "outcome-unknown");
+            }
+        }
     }
+    assert_eq!(postgres.sql("SELECT count(*) FROM effects"), "16");
+    let unknown = layer.unknown_outcomes().await.unwrap();
+    let with_id = unknown.iter().filter(|key| key.request_id.is_some());
+    assert_eq!(with_id.count(), 16);
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_running_key_does_not_block_the_same_key_in_another_table() {
+    let (_postgres, store) = crate::postgres::start_with("CREATE SCHEMA other").await;
+    let stores = [
+        store.clone(),
+        store.clone().table("other"),
+        store.schema("other"),
+    ];
+    let barrier = Arc::new(Barrier::new(stores.len()));
+    let replies = stores.map(async |store| {
+        store.apply_schema().await.unwrap();
+        let layer = IdempotencyLayer::single_tenant(store.transactional());
+        let barrier = Arc::clone(&barrier);
+        let app = App::new(layer, move |_, _| {
+            let barrier = Arc::clone(&barrier);
+            async move { barrier.wait().map(|_| ()).await }
+        });
+        app.post("k").await.assert_fresh("");
+    });
+    join_all(replies).await;
 }
 
 #[tokio::test]

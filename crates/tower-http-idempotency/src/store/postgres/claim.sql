@@ -2,7 +2,7 @@
 -- transactions conflict, so transactional mode reads beforehand, and turns this one off with $10.
 --
 -- $1 id, $2 scope, $3 fingerprint and metadata, $4 token, $5 the token it replaces, $6 lease,
--- $7 retention, $8 whether there is room, $9 a number made from the id.
+-- $7 retention, $8 whether there is room, $9 a number made from the table and the id.
 WITH found AS (
     SELECT fingerprint, token, leased_until > statement_timestamp() AS leased, outcome
     FROM {table}

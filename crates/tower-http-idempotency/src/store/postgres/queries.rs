@@ -60,7 +60,6 @@ pub(super) async fn claim(
     claim: &Claim,
     options: ClaimOptions<'_>,
 ) -> Result<(Claimed, Option<Session>), StoreError> {
-    let lock = i64::from_be_bytes(std::array::from_fn(|i| claim.id[i]));
     let row = sqlx::query(table.sql(&CLAIM))
         .bind(claim.id)
         .bind(claim.scope)
@@ -70,7 +69,7 @@ pub(super) async fn claim(
         .bind(interval(claim.lease))
         .bind(interval(claim.retention))
         .bind(options.has_room)
-        .bind(lock)
+        .bind(table.advisory_lock(&claim.id))
         .bind(options.read)
         .fetch_one(db)
         .await;

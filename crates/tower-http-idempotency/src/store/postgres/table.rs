@@ -2,6 +2,9 @@
 
 use sqlx::AssertSqlSafe;
 
+use crate::record::digest;
+use crate::store::Digest;
+
 const DEFAULT_NAME: &str = "idempotency_keys";
 
 /// PostgreSQL cuts a name at 63 bytes, and the index's is 11 longer than the table's.
@@ -29,6 +32,16 @@ impl Table {
             .map(|part| quoted(part))
             .collect();
         parts.join(".")
+    }
+
+    /// Advisory locks belong to the database, so two tables need different ones for one ID. The
+    /// default table keeps those of release 0.1, which had no other.
+    pub(super) fn advisory_lock(&self, id: &Digest) -> i64 {
+        let digest = match (&self.schema, self.name.as_str()) {
+            (None, DEFAULT_NAME) => *id,
+            _ => digest::of_parts(&[self.qualified().as_bytes(), id]),
+        };
+        i64::from_be_bytes(std::array::from_fn(|i| digest[i]))
     }
 
     /// `template` with this table in place of `{table}`.
@@ -60,4 +73,14 @@ pub(super) fn checked_table(name: String) -> String {
 
 fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_default_table_has_the_lock_of_release_0_1() {
+        let id = std::array::from_fn(|i| i as u8);
+        let lock = super::Table::default().advisory_lock(&id);
+        assert_eq!(lock, 0x0001_0203_0405_0607);
+    }
 }
