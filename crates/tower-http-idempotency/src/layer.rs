@@ -87,8 +87,8 @@ impl<St: Store> IdempotencyLayer<St> {
     }
 
     /// The header whose value is stored in clear, so that an operator can find a request in your
-    /// logs. The default is `X-Request-Id`. A value past 128 bytes, or one that holds the key, is
-    /// left out.
+    /// logs. The default is `X-Request-Id`. A value past 128 bytes, or one that overlaps the key,
+    /// is left out.
     #[must_use]
     pub fn request_id_header(self, name: HeaderName) -> Self {
         self.with(|settings| settings.request_id_header = name)

@@ -10,13 +10,15 @@ use axum::extract::MatchedPath;
 use bytes::{Buf, BufMut};
 use http::HeaderName;
 use http::request::Parts;
-use memchr::memmem;
 
 const MAX_ROUTE_BYTES: usize = u8::MAX as usize;
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
-/// A shorter key can be found by trial anyway, and occurs in request IDs by chance.
-const MIN_SECRET_KEY_BYTES: usize = 8;
+/// A shorter text can be found by trial anyway, and occurs in another by chance.
+const MIN_SECRET_BYTES: usize = 8;
+
+/// Longer than the time that two UUIDs of version 7 start with.
+const MIN_COMMON_BYTES: usize = 20;
 
 pub(crate) struct Metadata {
     pub(crate) started_at: SystemTime,
@@ -27,10 +29,8 @@ pub(crate) struct Metadata {
 /// The route is the method and axum's pattern, never the path, which may hold a caller's data.
 pub(crate) fn encode(head: &Parts, id_header: &HeaderName, key: &[u8], now: SystemTime) -> Vec<u8> {
     let request_id = head.headers.get(id_header).and_then(|id| id.to_str().ok());
-    // Some clients use one value for both, and the key would open the sealed response.
-    let shows_key = |id| key.len() >= MIN_SECRET_KEY_BYTES && memmem::find(id, key).is_some();
     let request_id = (request_id.map(str::as_bytes))
-        .filter(|id| id.len() <= MAX_REQUEST_ID_BYTES && !shows_key(id))
+        .filter(|id| id.len() <= MAX_REQUEST_ID_BYTES && !overlaps(id, key))
         .unwrap_or_default();
 
     let mut out = Vec::with_capacity(128);
@@ -50,6 +50,16 @@ pub(crate) fn encode(head: &Parts, id_header: &HeaderName, key: &[u8], now: Syst
     out[route_start - 1] = (out.len() - route_start) as u8;
     out.put_slice(request_id);
     out
+}
+
+/// Whether one holds the other, or a long part of it. Some clients make both from one value, and
+/// the key would open the sealed response.
+fn overlaps(id: &[u8], key: &[u8]) -> bool {
+    let length = id.len().min(key.len()).min(MIN_COMMON_BYTES);
+    // The first comparison is of one word, and spares most calls of `memcmp`.
+    let is_same = |a: &[u8], b: &[u8]| a[..MIN_SECRET_BYTES] == b[..MIN_SECRET_BYTES] && a == b;
+    length >= MIN_SECRET_BYTES
+        && (id.windows(length)).any(|a| key.windows(length).any(|b| is_same(a, b)))
 }
 
 pub(crate) fn decode(mut input: &[u8]) -> Option<Metadata> {

@@ -13,7 +13,7 @@ use crate::support::{App, as_user, by_user, request, with_header};
 pub(crate) async fn assert_all(store: impl Store + Clone) {
     let scoped = by_user(store.clone()).secret("a secret of the server's");
     unknown_outcomes_are_listed_and_settled(&scoped).await;
-    a_request_id_that_holds_the_key_is_not_stored(&scoped).await;
+    a_request_id_that_overlaps_the_key_is_not_stored(&scoped).await;
     erasing_keeps_keys_and_other_scopes(&scoped, &IdempotencyLayer::single_tenant(store)).await;
 }
 
@@ -75,25 +75,23 @@ async fn unknown_outcomes_are_listed_and_settled(layer: &IdempotencyLayer<impl S
     assert_eq!(layer.unknown_outcomes().await.unwrap().len(), 18);
 }
 
-async fn a_request_id_that_holds_the_key_is_not_stored(layer: &IdempotencyLayer<impl Store>) {
-    let key = "3f2c9a1e-5b7d";
-    let request = with_header(
-        "x-request-id",
-        &format!("req-{key}"),
-        request("POST", "/4242", key, ""),
-    );
-    App::counting(layer.clone())
-        .send(as_user("a", request))
-        .await;
-    let found = layer
-        .lookup(&RecordId::scoped("a", key))
-        .await
-        .unwrap()
-        .unwrap();
-    assert_eq!(
-        (found.request_id, found.route.as_deref()),
-        (None, Some("POST"))
-    );
+async fn a_request_id_that_overlaps_the_key_is_not_stored(layer: &IdempotencyLayer<impl Store>) {
+    let uuid = "0190a1b2-c3d4-7a43-9f3b-52c1e8a7d904";
+    for (key, id, is_stored) in [
+        ("3f2c9a1e-5b7d", "req-3f2c9a1e-5b7d", false),
+        ("3f2c9a1e-5b7d-charge", "3f2c9a1e-5b7d", false),
+        (&format!("{uuid}-charge"), &format!("req-{uuid}"), false),
+        // Two UUIDs of one millisecond.
+        (uuid, "0190a1b2-c3d4-7a44-8e11-0c5d7be2f6a3", true),
+    ] {
+        let request = with_header("x-request-id", id, request("POST", "/4242", key, ""));
+        let app = App::counting(layer.clone());
+        app.send(as_user("a", request)).await;
+        let found = layer.lookup(&RecordId::scoped("a", key)).await;
+        let found = found.unwrap().unwrap();
+        assert_eq!(found.request_id.as_deref(), is_stored.then_some(id));
+        assert_eq!(found.route.as_deref(), Some("POST"));
+    }
 }
 
 async fn erasing_keeps_keys_and_other_scopes<St: Store>(
