@@ -88,7 +88,7 @@ pub(crate) enum Problem {
     /// Holds the status that the handler answered with.
     ResponseNotStored(StatusCode),
     RecordUnreadable,
-    NotCommitted,
+    CommitUnconfirmed,
     TransactionTimeout,
 }
 
@@ -131,7 +131,7 @@ impl Problem {
                 "The request already ran, but its response was not kept. It will not run again."),
             Self::RecordUnreadable => (500, "record-unreadable", "Stored record unreadable",
                 "The record of this key is corrupt, in a newer format or under an unknown secret. An earlier request may have taken effect."),
-            Self::NotCommitted => (500, "commit-unconfirmed", "Commit not confirmed",
+            Self::CommitUnconfirmed => (500, "commit-unconfirmed", "Commit not confirmed",
                 "The transaction was rolled back, or its commit went unconfirmed. Repeat the request with the same key."),
             Self::TransactionTimeout => (500, "transaction-timeout", "Transaction timed out",
                 "The request took too long, and its transaction was not committed. Repeat it with the same key."),
@@ -156,7 +156,7 @@ impl Problem {
             Self::OutcomeUnknown | Self::ResponseNotStored(_) | Self::RecordUnreadable => {
                 Some("false")
             }
-            Self::NotCommitted | Self::TransactionTimeout => Some("true"),
+            Self::CommitUnconfirmed | Self::TransactionTimeout => Some("true"),
             _ => None,
         }
     }

@@ -257,7 +257,7 @@ pub(crate) fn exit(claim: &Claim, may_have_applied: bool, transactional: bool) -
 /// The answer when a handler panics.
 pub(crate) fn after_panic(transactional: bool) -> Problem {
     if transactional {
-        Problem::NotCommitted
+        Problem::CommitUnconfirmed
     } else {
         Problem::OutcomeUnknown
     }
@@ -268,7 +268,7 @@ pub(crate) fn after_transaction(is_confirmed: bool, ended_early: bool) -> Option
     if ended_early {
         Some(Problem::OutcomeUnknown)
     } else {
-        (!is_confirmed).then_some(Problem::NotCommitted)
+        (!is_confirmed).then_some(Problem::CommitUnconfirmed)
     }
 }
 

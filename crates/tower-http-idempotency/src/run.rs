@@ -251,7 +251,7 @@ impl<St: Store> Run<St> {
                         "rolling back: a response body failed, or a gRPC response passed \
                          `max_response_bytes` or `body_timeout`"
                     );
-                    return (Ok(self.refuse(Problem::NotCommitted)), NO_EFFECT);
+                    return (Ok(self.refuse(Problem::CommitUnconfirmed)), NO_EFFECT);
                 }
             }
         }

@@ -77,7 +77,7 @@ where
                 .inner
                 .call(Request::from_parts(head, Body::untouched(body)));
             return ResponseFuture {
-                state: State::Passed { future },
+                mode: Mode::Passed { future },
             };
         };
         let key = key.and_then(|key| {
@@ -103,7 +103,7 @@ where
             ))),
         };
         ResponseFuture {
-            state: State::Keyed { future },
+            mode: Mode::Keyed { future },
         }
     }
 }
@@ -193,13 +193,13 @@ pin_project! {
     /// Dropping it does not stop a keyed request whose body has been read.
     pub struct ResponseFuture<F, T> {
         #[pin]
-        state: State<F, T>,
+        mode: Mode<F, T>,
     }
 }
 
 pin_project! {
-    #[project = StateProj]
-    enum State<F, T> {
+    #[project = ModeProj]
+    enum Mode<F, T> {
         Passed { #[pin] future: F },
         // Boxed so that requests without a key do not carry this much larger future.
         Keyed { future: BoxFuture<'static, T> },
@@ -214,11 +214,11 @@ where
     type Output = Result<Response<Body<B>>, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().state.project() {
-            StateProj::Passed { future } => future
+        match self.project().mode.project() {
+            ModeProj::Passed { future } => future
                 .poll(cx)
                 .map_ok(|response| problem::strip(response).map(Body::untouched)),
-            StateProj::Keyed { future } => future.as_mut().poll(cx),
+            ModeProj::Keyed { future } => future.as_mut().poll(cx),
         }
     }
 }

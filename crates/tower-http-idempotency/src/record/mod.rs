@@ -146,3 +146,30 @@ impl Format {
         fingerprint
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A reader of the store has the record's ID, and may guess the request.
+    #[test]
+    fn a_guess_at_a_request_cannot_be_tested_without_the_key_and_the_secret() {
+        let (head, ()) = http::Request::new(()).into_parts();
+        let mac = |key: u8, secret: u8| {
+            let format = Format {
+                secret: Secret::new(&[secret; 32]),
+                ..Format::default()
+            };
+            let request = KeyedRequest {
+                id: &[0; 32],
+                key: &[key; 32],
+                head: &head,
+                body: b"4242424242424242",
+            };
+            format.fingerprint(request)[HEADER_BYTES..].to_vec()
+        };
+        assert_eq!(mac(1, 1), mac(1, 1));
+        assert_ne!(mac(1, 1), mac(2, 1));
+        assert_ne!(mac(1, 1), mac(1, 2));
+    }
+}

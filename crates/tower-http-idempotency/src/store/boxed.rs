@@ -18,6 +18,14 @@ use super::{Claim, Claimed, Digest, Entry, RecordId, Store, StoreError};
 /// let store = BoxStore::new(MemoryStore::default());
 /// let layer: IdempotencyLayer<BoxStore> = IdempotencyLayer::single_tenant(store);
 /// ```
+///
+/// Its mode is known only at run time. So a store that wraps it must pass on
+/// [`is_transactional`](Store::is_transactional), and reading the constant does not compile:
+///
+/// ```compile_fail,E0080
+/// # use tower_http_idempotency::{BoxStore, store::Store};
+/// println!("{}", BoxStore::TRANSACTIONAL);
+/// ```
 #[derive(Clone)]
 pub struct BoxStore(Arc<dyn DynStore>);
 
@@ -35,6 +43,11 @@ impl fmt::Debug for BoxStore {
 }
 
 impl Store for BoxStore {
+    // Evaluated only where it is used. With `false`, a wrapper that passes on only this constant
+    // would commit the writes of failed handlers.
+    const TRANSACTIONAL: bool =
+        panic!("a store that wraps a `BoxStore` must pass on `Store::is_transactional`");
+
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
         self.0.claim(claim).await
     }
@@ -92,20 +105,23 @@ impl Store for BoxStore {
     }
 }
 
-type Call<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+type StoreFuture<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 
 /// [`Store`] with boxed futures, which a trait object needs.
 trait DynStore: Send + Sync {
-    fn claim<'a>(&'a self, claim: &'a Claim) -> Call<'a, Claimed>;
-    fn claim_with_metadata<'a>(&'a self, claim: &'a Claim, metadata: &'a [u8])
-    -> Call<'a, Claimed>;
-    fn renew<'a>(&'a self, claim: &'a Claim, lease: Duration) -> Call<'a, bool>;
-    fn complete<'a>(&'a self, claim: &'a Claim, outcome: Bytes) -> Call<'a, bool>;
-    fn release<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()>;
-    fn find<'a>(&'a self, id: &'a RecordId) -> Call<'a, Option<Entry>>;
-    fn list_lapsed(&self) -> Call<'_, Vec<Entry>>;
-    fn settle<'a>(&'a self, claim: &'a Claim, outcome: Option<Bytes>) -> Call<'a, bool>;
-    fn erase<'a>(&'a self, scope: Option<&'a Digest>) -> Call<'a, u64>;
+    fn claim<'a>(&'a self, claim: &'a Claim) -> StoreFuture<'a, Claimed>;
+    fn claim_with_metadata<'a>(
+        &'a self,
+        claim: &'a Claim,
+        metadata: &'a [u8],
+    ) -> StoreFuture<'a, Claimed>;
+    fn renew<'a>(&'a self, claim: &'a Claim, lease: Duration) -> StoreFuture<'a, bool>;
+    fn complete<'a>(&'a self, claim: &'a Claim, outcome: Bytes) -> StoreFuture<'a, bool>;
+    fn release<'a>(&'a self, claim: &'a Claim) -> StoreFuture<'a, ()>;
+    fn find<'a>(&'a self, id: &'a RecordId) -> StoreFuture<'a, Option<Entry>>;
+    fn list_lapsed(&self) -> StoreFuture<'_, Vec<Entry>>;
+    fn settle<'a>(&'a self, claim: &'a Claim, outcome: Option<Bytes>) -> StoreFuture<'a, bool>;
+    fn erase<'a>(&'a self, scope: Option<&'a Digest>) -> StoreFuture<'a, u64>;
     fn lend(&self, claim: &Claim, extensions: &mut Extensions);
     fn is_transactional(&self) -> bool;
     fn is_in_process(&self) -> bool;
@@ -115,7 +131,7 @@ trait DynStore: Send + Sync {
 struct Erased<St>(St);
 
 impl<St: Store> DynStore for Erased<St> {
-    fn claim<'a>(&'a self, claim: &'a Claim) -> Call<'a, Claimed> {
+    fn claim<'a>(&'a self, claim: &'a Claim) -> StoreFuture<'a, Claimed> {
         Box::pin(self.0.claim(claim))
     }
 
@@ -123,35 +139,35 @@ impl<St: Store> DynStore for Erased<St> {
         &'a self,
         claim: &'a Claim,
         metadata: &'a [u8],
-    ) -> Call<'a, Claimed> {
+    ) -> StoreFuture<'a, Claimed> {
         Box::pin(self.0.claim_with_metadata(claim, metadata))
     }
 
-    fn renew<'a>(&'a self, claim: &'a Claim, lease: Duration) -> Call<'a, bool> {
+    fn renew<'a>(&'a self, claim: &'a Claim, lease: Duration) -> StoreFuture<'a, bool> {
         Box::pin(self.0.renew(claim, lease))
     }
 
-    fn complete<'a>(&'a self, claim: &'a Claim, outcome: Bytes) -> Call<'a, bool> {
+    fn complete<'a>(&'a self, claim: &'a Claim, outcome: Bytes) -> StoreFuture<'a, bool> {
         Box::pin(self.0.complete(claim, outcome))
     }
 
-    fn release<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()> {
+    fn release<'a>(&'a self, claim: &'a Claim) -> StoreFuture<'a, ()> {
         Box::pin(self.0.release(claim))
     }
 
-    fn find<'a>(&'a self, id: &'a RecordId) -> Call<'a, Option<Entry>> {
+    fn find<'a>(&'a self, id: &'a RecordId) -> StoreFuture<'a, Option<Entry>> {
         Box::pin(self.0.find(id))
     }
 
-    fn list_lapsed(&self) -> Call<'_, Vec<Entry>> {
+    fn list_lapsed(&self) -> StoreFuture<'_, Vec<Entry>> {
         Box::pin(self.0.list_lapsed())
     }
 
-    fn settle<'a>(&'a self, claim: &'a Claim, outcome: Option<Bytes>) -> Call<'a, bool> {
+    fn settle<'a>(&'a self, claim: &'a Claim, outcome: Option<Bytes>) -> StoreFuture<'a, bool> {
         Box::pin(self.0.settle(claim, outcome))
     }
 
-    fn erase<'a>(&'a self, scope: Option<&'a Digest>) -> Call<'a, u64> {
+    fn erase<'a>(&'a self, scope: Option<&'a Digest>) -> StoreFuture<'a, u64> {
         Box::pin(self.0.erase(scope))
     }
 

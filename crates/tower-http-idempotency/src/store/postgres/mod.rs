@@ -12,7 +12,7 @@ use super::{Claim, Claimed, Digest, Entry, RESERVED_OUTCOME_BYTES, RecordId, Sto
 use pools::Pools;
 use queries::{ClaimOptions, Only};
 use sweep::{Capacity, Sweeper};
-use table::Table;
+use table::TableName;
 use transactional::TransactionalStore;
 
 mod pools;
@@ -44,7 +44,7 @@ pub(crate) mod transactional;
 #[derive(Clone)]
 pub struct PostgresStore {
     pools: Arc<Pools>,
-    table: Table,
+    table: TableName,
     capacity: Capacity,
     sweeper: Arc<Sweeper>,
 }
@@ -57,7 +57,7 @@ impl PostgresStore {
     pub fn new(pool: PgPool) -> Self {
         Self {
             pools: Arc::new(Pools::new(pool)),
-            table: Table::default(),
+            table: TableName::default(),
             capacity: Capacity::default(),
             sweeper: Arc::default(),
         }

@@ -8,7 +8,7 @@ use sqlx::postgres::PgRow;
 use sqlx::postgres::types::PgInterval;
 use sqlx::{AssertSqlSafe, PgConnection, PgExecutor, Row};
 
-use super::table::Table;
+use super::table::TableName;
 use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, StoreError};
 
 /// The state of a connection inside a transaction. `session.sql` reads it.
@@ -56,7 +56,7 @@ pub(super) struct ClaimOptions<'a> {
 /// Also returns the session in which a claim was won.
 pub(super) async fn claim(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
     claim: &Claim,
     options: ClaimOptions<'_>,
 ) -> Result<(Claimed, Option<Session>), StoreError> {
@@ -107,7 +107,7 @@ pub(super) enum Only {
 /// Sets the lease and the outcome.
 pub(super) async fn update(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
     claim: &Claim,
     only: Only,
     lease: Duration,
@@ -133,7 +133,7 @@ pub(super) async fn update(
 
 pub(super) async fn delete(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
     claim: &Claim,
     only: Only,
 ) -> Result<bool, StoreError> {
@@ -154,7 +154,7 @@ pub(super) async fn delete(
 /// unrelated keys conflict. An upsert does not.
 pub(super) async fn complete_in_transaction(
     connection: &mut PgConnection,
-    table: &Table,
+    table: &TableName,
     claim: &Claim,
     outcome: &[u8],
 ) -> sqlx::Result<bool> {
@@ -177,7 +177,7 @@ pub(super) async fn complete_in_transaction(
 
 pub(super) async fn find(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
     id: RecordId,
 ) -> Result<Option<Entry>, StoreError> {
     let select = sqlx::query(table.sql(
@@ -190,7 +190,7 @@ pub(super) async fn find(
 
 pub(super) async fn list_lapsed(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
 ) -> Result<Vec<Entry>, StoreError> {
     let select = sqlx::query(table.sql(
         "SELECT id, scope, fingerprint, token, false AS leased, outcome FROM {table}
@@ -210,7 +210,7 @@ pub(super) async fn list_lapsed(
 
 pub(super) async fn erase(
     db: impl PgExecutor<'_>,
-    table: &Table,
+    table: &TableName,
     scope: Option<&Digest>,
 ) -> Result<u64, StoreError> {
     let update = sqlx::query(table.sql(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::pools::Pools;
-use super::table::Table;
+use super::table::TableName;
 use crate::store::{Claim, RECORD_BYTES};
 
 const MIN_PAUSE: Duration = Duration::from_secs(1);
@@ -24,10 +24,10 @@ pub(super) struct Capacity {
 
 /// Usage is measured rather than counted: a counter row would make all transactions take turns.
 #[derive(Default)]
-pub(super) struct Sweeper(Mutex<State>);
+pub(super) struct Sweeper(Mutex<Progress>);
 
 #[derive(Default)]
-struct State {
+struct Progress {
     due: Option<Instant>,
     /// The scopes that are full. `None` stands for the whole table.
     full: HashSet<Option<Vec<u8>>>,
@@ -35,23 +35,23 @@ struct State {
 
 impl Sweeper {
     pub(super) fn has_room(&self, claim: &Claim) -> bool {
-        let full = &self.state().full;
+        let full = &self.progress().full;
         !full.contains(&None) && !full.contains(&claim.scope.map(Vec::from))
     }
 
     pub(super) fn start_if_due(
         self: &Arc<Self>,
         pools: &Arc<Pools>,
-        table: &Table,
+        table: &TableName,
         capacity: Capacity,
     ) {
         let now = Instant::now();
-        let mut state = self.state();
-        if state.due.is_some_and(|due| now < due) {
+        let mut progress = self.progress();
+        if progress.due.is_some_and(|due| now < due) {
             return;
         }
-        state.due = Some(now + MAX_SWEEP);
-        drop(state);
+        progress.due = Some(now + MAX_SWEEP);
+        drop(progress);
 
         let (sweeper, pools, table) = (Arc::clone(self), Arc::clone(pools), table.clone());
         tokio::spawn(timeout(MAX_SWEEP, async move {
@@ -60,7 +60,7 @@ impl Sweeper {
                 tracing::warn!(%error, "cannot sweep expired idempotency keys");
                 MIN_PAUSE
             });
-            sweeper.state().due = Some(Instant::now() + pause);
+            sweeper.progress().due = Some(Instant::now() + pause);
         }));
     }
 
@@ -68,7 +68,7 @@ impl Sweeper {
     async fn sweep(
         &self,
         pools: &Pools,
-        table: &Table,
+        table: &TableName,
         capacity: Capacity,
     ) -> sqlx::Result<Duration> {
         while delete_expired(pools, table).await? == BATCH as u64 {}
@@ -77,17 +77,17 @@ impl Sweeper {
         }
         let start = Instant::now();
         let full = full_scopes(pools, table, capacity).await?;
-        self.state().full = full.into_iter().collect();
+        self.progress().full = full.into_iter().collect();
         // Measuring scans the table, so it gets at most a twentieth of the time.
         Ok(MIN_PAUSE.max(Instant::now().saturating_duration_since(start) * 20))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn progress(&self) -> MutexGuard<'_, Progress> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-async fn delete_expired(pools: &Pools, table: &Table) -> sqlx::Result<u64> {
+async fn delete_expired(pools: &Pools, table: &TableName) -> sqlx::Result<u64> {
     let delete = sqlx::query(table.sql(
         "DELETE FROM {table} WHERE id = ANY (ARRAY(
              SELECT id FROM {table} WHERE expires_at <= statement_timestamp()
@@ -100,7 +100,7 @@ async fn delete_expired(pools: &Pools, table: &Table) -> sqlx::Result<u64> {
 
 async fn full_scopes(
     pools: &Pools,
-    table: &Table,
+    table: &TableName,
     capacity: Capacity,
 ) -> sqlx::Result<Vec<Option<Vec<u8>>>> {
     sqlx::query_scalar(table.sql(

@@ -11,19 +11,19 @@ const DEFAULT_NAME: &str = "idempotency_keys";
 const MAX_NAME_BYTES: usize = 52;
 
 #[derive(Clone, Debug)]
-pub(super) struct Table {
+pub(super) struct TableName {
     pub(super) schema: Option<String>,
     pub(super) name: String,
 }
 
-impl Default for Table {
+impl Default for TableName {
     fn default() -> Self {
         let (schema, name) = (None, DEFAULT_NAME.into());
         Self { schema, name }
     }
 }
 
-impl Table {
+impl TableName {
     pub(super) fn qualified(&self) -> String {
         let parts: Vec<_> = self
             .schema
@@ -80,7 +80,7 @@ mod tests {
     #[test]
     fn the_default_table_has_the_lock_of_release_0_1() {
         let id = std::array::from_fn(|i| i as u8);
-        let lock = super::Table::default().advisory_lock(&id);
+        let lock = super::TableName::default().advisory_lock(&id);
         assert_eq!(lock, 0x0001_0203_0405_0607);
     }
 }

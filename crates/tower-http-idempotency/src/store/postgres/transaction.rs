@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::pools::Pools;
 use super::queries::{self, Session};
-use super::table::Table;
+use super::table::TableName;
 use crate::store::{Claim, EndedEarly};
 
 /// A rollback that takes longer is waiting behind a statement of the handler's.
@@ -108,7 +108,7 @@ impl Transaction {
     /// Stores the outcome and commits. After anything but `Ok(true)`, it must be rolled back.
     pub(super) async fn commit(
         &self,
-        table: &Table,
+        table: &TableName,
         claim: &Claim,
         outcome: &[u8],
     ) -> sqlx::Result<bool> {

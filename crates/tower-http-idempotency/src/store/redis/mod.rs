@@ -31,10 +31,11 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("rec
 /// over all slots, and the keys of one scope share a slot.
 ///
 /// ```no_run
-/// use tower_http_idempotency::{IdempotencyLayer, RedisStore};
+/// use tower_http_idempotency::{IdempotencyLayer, RedisConnection, RedisStore};
 ///
 /// # async fn start() -> redis::RedisResult<()> {
-/// let store = RedisStore::connect(redis::Client::open("redis://127.0.0.1")?).await?;
+/// let client = redis::Client::open("redis://127.0.0.1")?;
+/// let store: RedisStore<RedisConnection> = RedisStore::connect(client).await?;
 /// let layer = IdempotencyLayer::single_tenant(store);
 /// # Ok(())
 /// # }

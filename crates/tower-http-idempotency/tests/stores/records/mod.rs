@@ -1,7 +1,6 @@
 //! Records as Redis and PostgreSQL hold them. The files in `fixtures/` never change: they are dumps
 //! of what a release wrote for `shop`, with the times moved so that nothing expires.
 
-use futures_util::future::join_all;
 use tower_http_idempotency::store::{State, Store};
 use tower_http_idempotency::{BoxStore, IdempotencyLayer, RecordId};
 
@@ -141,30 +140,22 @@ async fn version_2_records_are_read() {
 
 #[tokio::test]
 #[ignore = "needs postgresql and redis-server"]
-async fn a_reader_of_the_store_finds_no_response_and_cannot_test_a_guess() {
+async fn a_reader_of_the_store_finds_no_request_or_response() {
     let (_servers, stores) = load("", "").await;
     for (store, writer) in stores.iter().zip(["redis", "plain", "in a transaction"]) {
         let app: App = shop::app(by_user(store.clone()));
-        let entries = join_all(["a", "b"].map(async |n| {
-            app.send(order(&format!("{writer}{n}"), "", "paid", JSON))
-                .await;
-            let id = RecordId::scoped("acct-1", &format!("{writer}{n}/paid"));
-            store.find(&id).await.unwrap().unwrap()
-        }));
-        let entries = entries.await;
-        // The same request gives another fingerprint under another key, so a guess needs the key.
-        assert_ne!(entries[0].record.fingerprint, entries[1].record.fingerprint);
-        for entry in entries {
-            let State::Completed(outcome) = entry.record.state else {
-                panic!("no outcome");
-            };
-            let stored = [outcome, entry.metadata]
-                .concat()
-                .escape_ascii()
-                .to_string();
-            for text in ["42424242", "receipt", "location", "currency", "/paid"] {
-                assert!(!stored.contains(text), "{text}");
-            }
+        app.send(order(writer, "", "paid", JSON)).await;
+        let id = RecordId::scoped("acct-1", &format!("{writer}/paid"));
+        let entry = store.find(&id).await.unwrap().unwrap();
+        let State::Completed(outcome) = entry.record.state else {
+            panic!("no outcome");
+        };
+        let stored = [outcome, entry.metadata]
+            .concat()
+            .escape_ascii()
+            .to_string();
+        for text in ["42424242", "receipt", "location", "currency", "/paid"] {
+            assert!(!stored.contains(text), "{text}");
         }
     }
 }
