@@ -23,7 +23,8 @@
 //! ```
 //!
 //! The [`guide`] has the contract, the [stores](guide::stores), the tools for
-//! [operators](guide::operations) and the [record format](guide::records).
+//! [operators](guide::operations), the [limits](guide::limits) and the
+//! [record format](guide::records).
 //!
 //! | Feature | Adds | Oldest Rust |
 //! |---|---|---|
@@ -78,6 +79,7 @@ pub use store::redis::{RedisStore, connection::RedisConnection};
 // The first definition of a link wins, so these replace the file names that the page has.
 /// [stores]: crate::guide::stores
 /// [operators]: crate::guide::operations
+/// [limits and defaults]: crate::guide::limits
 /// [record format]: crate::guide::records
 /// [measurements]: crate::guide::measurements
 ///
@@ -87,6 +89,8 @@ pub mod guide {
     pub mod stores {}
     #[doc = include_str!("../docs/operations.md")]
     pub mod operations {}
+    #[doc = include_str!("../docs/limits.md")]
+    pub mod limits {}
     #[doc = include_str!("../docs/records.md")]
     pub mod records {}
     #[doc = include_str!("../docs/measurements.md")]
