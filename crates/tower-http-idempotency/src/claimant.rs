@@ -81,13 +81,12 @@ impl<St: Store> Claimant<St> {
             };
             let (fingerprint, token) = (record.fingerprint, record.token);
             let is_open = !matches!(record.state, State::Completed(_));
-            let is_same_request = is_same_request(&fingerprint, &self.claim.fingerprint);
-            let Ok(awaits_release) = self.awaits_release(&record, is_same_request).await else {
+            let Ok(awaits_release) = self.awaits_release(&record).await else {
                 return Admission::Refuse(Problem::StoreUnavailable);
             };
             let obstacle = Obstacle {
                 record,
-                is_same_request,
+                is_same_request: is_same_request(&fingerprint, &self.claim.fingerprint),
                 awaits_release,
                 since_store_failed: is_open.then(|| self.shared.since_store_failed()).flatten(),
             };
@@ -113,11 +112,7 @@ impl<St: Store> Claimant<St> {
     }
 
     /// Whether the record's owner, here or in another process, has given it up with no effect.
-    async fn awaits_release(
-        &self,
-        record: &Record,
-        is_same_request: Option<bool>,
-    ) -> Result<bool, StoreError> {
+    async fn awaits_release(&self, record: &Record) -> Result<bool, StoreError> {
         if matches!(record.state, State::Completed(_)) {
             return Ok(false);
         }
@@ -125,8 +120,7 @@ impl<St: Store> Claimant<St> {
             return Ok(true);
         }
         let store = self.store();
-        if store.is_transactional() || !rules::needs_tombstone_check(&record.state, is_same_request)
-        {
+        if store.is_transactional() {
             return Ok(false);
         }
         let tombstone = tombstone::of(&self.claim.id, record.token, &self.settings);

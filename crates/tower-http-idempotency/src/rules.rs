@@ -74,16 +74,6 @@ pub(crate) struct Obstacle {
     pub(crate) since_store_failed: Option<Duration>,
 }
 
-/// Whether to ask the store for a record's tombstone. That costs a call, so it is done only before
-/// an answer that a client would not repeat.
-pub(crate) fn needs_tombstone_check(state: &State, is_same_request: Option<bool>) -> bool {
-    match state {
-        State::Completed(_) => false,
-        State::Running => is_same_request != Some(true),
-        State::Lapsed => true,
-    }
-}
-
 /// What to do with a request whose key has a record.
 pub(crate) enum Verdict {
     Run,

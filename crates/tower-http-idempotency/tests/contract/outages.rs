@@ -130,8 +130,12 @@ async fn releases_end_with_the_outage_or_with_their_records() {
 #[tokio::test(start_paused = true)]
 async fn a_claim_that_arrives_after_its_process_has_drained_does_not_lock_its_key() {
     for seconds in [1.0, 20.0, 125.0, 241.0, 80_000.0] {
-        // Another request need not wait for the late claim's lease.
-        for (body, pause) in [("pay", 31.0), ("pay", 86_000.0), ("another request", 1.0)] {
+        for (body, pause) in [
+            ("pay", 1.0),
+            ("pay", 31.0),
+            ("pay", 86_000.0),
+            ("another request", 1.0),
+        ] {
             let store = Faulty::new();
             let layer = store.layer();
             store.set(Link::DelaysClaims(seconds));

@@ -1,11 +1,13 @@
 //! What an operator does, for any store that starts empty.
 
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use axum::routing::post;
+use bytes::Bytes;
 use http::{Response, StatusCode};
-use tower_http_idempotency::store::Store;
+use tower_http_idempotency::store::{Claim, Claimed, Store, StoreError};
 use tower_http_idempotency::{IdempotencyLayer, KeyState, RecordId};
 
 use crate::support::{App, as_user, by_user, request, with_header};
@@ -14,6 +16,7 @@ pub(crate) async fn assert_all(store: impl Store + Clone) {
     let scoped = by_user(store.clone()).secret("a secret of the server's");
     unknown_outcomes_are_listed_and_settled(&scoped).await;
     a_request_id_that_overlaps_the_key_is_not_stored(&scoped).await;
+    a_claim_that_arrives_after_its_release_is_void(store.clone()).await;
     erasing_keeps_keys_and_other_scopes(&scoped, &IdempotencyLayer::single_tenant(store)).await;
 }
 
@@ -92,6 +95,46 @@ async fn a_request_id_that_overlaps_the_key_is_not_stored(layer: &IdempotencyLay
         assert_eq!(found.request_id.as_deref(), is_stored.then_some(id));
         assert_eq!(found.route.as_deref(), Some("POST"));
     }
+}
+
+/// Fails the first claim, and keeps it for the test to deliver.
+struct HoldsBack<St>(St, Arc<OnceLock<Claim>>);
+
+impl<St: Store> Store for HoldsBack<St> {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        match self.1.set(claim.clone()) {
+            Ok(()) => Err(StoreError::unavailable("held back")),
+            Err(_) => self.0.claim(claim).await,
+        }
+    }
+
+    async fn renew(&self, claim: &Claim, lease: Duration) -> Result<bool, StoreError> {
+        self.0.renew(claim, lease).await
+    }
+
+    async fn complete(&self, claim: &Claim, outcome: Bytes) -> Result<bool, StoreError> {
+        self.0.complete(claim, outcome).await
+    }
+
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.0.release(claim).await
+    }
+}
+
+async fn a_claim_that_arrives_after_its_release_is_void(store: impl Store + Clone) {
+    let held = Arc::default();
+    let leaving = by_user(HoldsBack(store.clone(), Arc::clone(&held)));
+    let reply = App::counting(leaving.clone()).post_as("a", "late").await;
+    reply.assert_problem(503, "store-unavailable");
+    leaving.drain().await;
+    let claim = held.get().unwrap();
+    assert!(matches!(store.claim(claim).await, Ok(Claimed::Won)));
+    assert!(store.renew(claim, Duration::ZERO).await.unwrap());
+
+    let layer = by_user(store);
+    assert_eq!(layer.unknown_outcomes().await.unwrap().len(), 18);
+    let reply = App::counting(layer).post_as("a", "late").await;
+    reply.assert_fresh("run 1");
 }
 
 async fn erasing_keeps_keys_and_other_scopes<St: Store>(

@@ -4,7 +4,7 @@ use axum::Extension;
 use futures_util::future::join_all;
 use redis::cluster::ClusterClient;
 use tower_http_idempotency::store::conformance;
-use tower_http_idempotency::{IdempotencyLayer, NoEffect, RedisConnection, RedisStore};
+use tower_http_idempotency::{IdempotencyLayer, NoEffect, RecordId, RedisConnection, RedisStore};
 
 use crate::eventually;
 use crate::relay::Relay;
@@ -264,6 +264,7 @@ async fn it_leaves_a_demoted_or_silent_primary() {
             app.post("after").await.status == 200
         })
         .await;
-        assert_eq!((app.runs(), new.cli("DBSIZE")), (2, "1".into()));
+        let record = format!("EXISTS idempotency:{}", RecordId::single_tenant("after"));
+        assert_eq!((app.runs(), new.cli(&record)), (2, "1".into()));
     }
 }
