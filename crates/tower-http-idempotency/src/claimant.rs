@@ -153,31 +153,33 @@ impl<St: Store> Claimant<St> {
 
     /// Stores the outcome, and returns whether that is confirmed. A failed write is tried again in
     /// the background, but a transaction is rolled back.
-    pub(crate) async fn complete(self, outcome: Bytes) -> bool {
+    pub(crate) async fn complete(&self, outcome: Bytes) -> bool {
         let written = self.write_outcome(&outcome).await;
         if written.is_err() && self.store().is_transactional() {
             self.leave(true).await;
         } else if written.is_err() {
-            let retries = async move { self.retry(|| self.write_outcome(&outcome)).await };
+            let this = self.for_background();
+            let retries = async move { this.retry(|| this.write_outcome(&outcome)).await };
             tokio::spawn(retries.in_current_span());
         }
         matches!(written, Ok(true))
     }
 
     /// Leaves the key without an outcome. A failed write is tried again in the background.
-    pub(crate) async fn leave(self, may_have_applied: bool) {
+    pub(crate) async fn leave(&self, may_have_applied: bool) {
         let exit = self.exit(may_have_applied);
         if self.write_exit(exit).await.is_err() {
-            self.leave_in_background(exit, false);
+            self.for_background().leave_in_background(exit, false);
         }
     }
 
     /// Undoes a claim that failed, but may have reached the store, or may reach it later.
-    pub(crate) fn withdraw(self) {
+    pub(crate) fn withdraw(&self) {
         let exit = self.exit(false);
         // A transaction that nobody owns cannot commit, and a late takeover lapses by itself.
         let needs_tombstone = exit == Exit::Release && !self.store().is_transactional();
-        self.leave_in_background(exit, needs_tombstone);
+        self.for_background()
+            .leave_in_background(exit, needs_tombstone);
     }
 
     pub(crate) fn exit(&self, may_have_applied: bool) -> Exit {
@@ -186,6 +188,11 @@ impl<St: Store> Claimant<St> {
             may_have_applied,
             self.store().is_transactional(),
         )
+    }
+
+    fn for_background(&self) -> Self {
+        let (shared, settings) = (Arc::clone(&self.shared), Arc::clone(&self.settings));
+        Self::new(shared, settings, self.claim.clone())
     }
 
     fn leave_in_background(self, exit: Exit, needs_tombstone: bool) {

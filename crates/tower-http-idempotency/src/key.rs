@@ -26,7 +26,7 @@ pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
     let value = value.trim_ascii();
     let key = if value.starts_with(b"\"") {
         Cow::Owned(unquote(value).ok_or(Problem::KeyMalformed)?)
-    } else if value.iter().copied().all(may_be_bare) {
+    } else if may_be_bare(value) {
         Cow::Borrowed(value)
     } else {
         return Err(Problem::KeyMalformed);
@@ -39,8 +39,10 @@ pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
 }
 
 /// A comma is how a proxy joins two headers, and a stray quote is a quoted key gone wrong.
-fn may_be_bare(byte: u8) -> bool {
-    matches!(byte, b' '..=b'~') && !matches!(byte, b',' | b'"')
+fn may_be_bare(value: &[u8]) -> bool {
+    let is_allowed = |byte| matches!(byte, b' '..=b'~') & (byte != b',') & (byte != b'"');
+    // Without an early exit, this checks many bytes at once.
+    (value.iter()).fold(true, |all, byte| all & is_allowed(*byte))
 }
 
 fn unquote(value: &[u8]) -> Option<Vec<u8>> {

@@ -51,14 +51,17 @@ pub(crate) struct Run<St> {
 impl<St: Store> Run<St> {
     /// Drives the run so that dropping the returned future cannot cut it short.
     ///
-    /// The claim's first poll happens here, where nothing can cancel it, so a replay from memory
-    /// needs no task. A handler always runs in a task of its own, whatever the store.
-    pub(crate) async fn start<S, ReqBody, B>(
+    /// The claim's first poll happens in the caller's task, where nothing can cancel it, so a replay
+    /// from memory needs no task. A handler always runs in a task of its own, whatever the store.
+    ///
+    /// The steps borrow what they need, since an argument of an `async fn` is stored and copied
+    /// again at each level.
+    pub(crate) fn start<S, ReqBody, B>(
         mut self,
-        inner: S,
-        head: Parts,
+        mut inner: S,
+        mut head: Parts,
         content: Content,
-    ) -> Answer<B, S::Error>
+    ) -> impl Future<Output = Answer<B, S::Error>>
     where
         S: Service<Request<Body<ReqBody>>, Response = Response<B>, Future: Send, Error: Send>,
         S: Send + 'static,
@@ -75,22 +78,28 @@ impl<St: Store> Run<St> {
                 }
                 Admission::Refuse(problem) => return Ok(self.refuse(problem)),
                 Admission::Unconfirmed => {
-                    let response = self.refuse(Problem::StoreUnavailable);
                     self.claimant.withdraw();
-                    return Ok(response);
+                    return Ok(self.refuse(Problem::StoreUnavailable));
                 }
             }
             if !has_waited {
                 pending_once().await;
             }
-            self.run_handler(inner, head, content).await
+            (self.claimant.store()).lend(&self.claimant.claim, &mut head.extensions);
+            let ended_early = head.extensions.remove::<EndedEarly>();
+            let mut request = Some((head, content));
+            self.run_handler(&mut inner, &mut request, ended_early)
+                .await
         });
-        if let Some(answer) = poll_immediate(&mut run).await {
-            return answer;
+        async move {
+            if let Some(answer) = poll_immediate(&mut run).await {
+                return answer;
+            }
+            // No answer means that the runtime is shutting down, or that the store panicked.
+            let answer = tokio::spawn(run.in_current_span()).await;
+            let unknown = || Problem::OutcomeUnknown.into_response(&settings.error_body);
+            answer.unwrap_or_else(|_| Ok(unknown()))
         }
-        // No answer means that the runtime is shutting down, or that the store panicked.
-        let answer = tokio::spawn(run.in_current_span()).await;
-        answer.unwrap_or_else(|_| Ok(Problem::OutcomeUnknown.into_response(&settings.error_body)))
     }
 
     async fn claim(&mut self, head: &Parts, body: &[u8]) -> Admission {
@@ -133,23 +142,20 @@ impl<St: Store> Run<St> {
     }
 
     async fn run_handler<S, ReqBody, B>(
-        self,
-        inner: S,
-        mut head: Parts,
-        content: Content,
+        &self,
+        inner: &mut S,
+        request: &mut Option<(Parts, Content)>,
+        ended_early: Option<EndedEarly>,
     ) -> Answer<B, S::Error>
     where
         S: Service<Request<Body<ReqBody>>, Response = Response<B>>,
         ReqBody: http_body::Body,
         B: http_body::Body<Data = Bytes>,
     {
-        let store = self.claimant.store();
-        let transactional = store.is_transactional();
-        store.lend(&self.claimant.claim, &mut head.extensions);
-        let ended_early = transactional.then(|| head.extensions.remove::<EndedEarly>());
+        let transactional = self.claimant.store().is_transactional();
         let handled = {
             // Nothing that the handler touched is used after a panic.
-            let handler = pin!(AssertUnwindSafe(self.handle(inner, head, content)).catch_unwind());
+            let handler = pin!(AssertUnwindSafe(self.handle(inner, request)).catch_unwind());
             self.claimant.while_leased(handler).await
         };
         let (answer, ending) = handled.unwrap_or_else(|_| {
@@ -157,7 +163,6 @@ impl<St: Store> Run<St> {
             (Ok(self.refuse(rules::after_panic(transactional))), UNKNOWN)
         });
 
-        let settings = transactional.then(|| Arc::clone(&self.claimant.settings));
         // Written before the answer leaves, so that an immediate repeat finds it.
         let is_confirmed = match ending {
             Ending::Outcome(outcome) => {
@@ -173,12 +178,9 @@ impl<St: Store> Run<St> {
                 true
             }
         };
-        let ended_early = ended_early.flatten().is_some_and(|ended| ended.is_set());
-        match (
-            settings,
-            rules::after_transaction(is_confirmed, ended_early),
-        ) {
-            (Some(settings), Some(problem)) => Ok(problem.into_response(&settings.error_body)),
+        let ended_early = ended_early.is_some_and(|ended| ended.is_set());
+        match rules::after_transaction(is_confirmed, ended_early) {
+            Some(problem) if transactional => Ok(self.refuse(problem)),
             // Outside a transaction the effect stands, and so does the response.
             _ => answer,
         }
@@ -187,9 +189,8 @@ impl<St: Store> Run<St> {
     /// Calls the handler and reads its response.
     async fn handle<S, ReqBody, B>(
         &self,
-        mut inner: S,
-        head: Parts,
-        content: Content,
+        inner: &mut S,
+        request: &mut Option<(Parts, Content)>,
     ) -> (Answer<B, S::Error>, Ending)
     where
         S: Service<Request<Body<ReqBody>>, Response = Response<B>>,
@@ -197,12 +198,15 @@ impl<St: Store> Run<St> {
         B: http_body::Body<Data = Bytes>,
     {
         let (store, settings) = (self.claimant.store(), &self.claimant.settings);
-        let had_route = head.extensions.get::<MatchedPath>().is_some();
         let polled = Arc::new(AtomicBool::new(false));
-        let request = Request::from_parts(head, Body::watched(content, Arc::clone(&polled)));
-
+        let had_route;
         let (result, has_waited) = {
-            let future = pin!(inner.call(request));
+            let future = pin!({
+                let (head, content) = request.take().expect("a run has one request");
+                had_route = head.extensions.get::<MatchedPath>().is_some();
+                let body = Body::watched(content, Arc::clone(&polled));
+                inner.call(Request::from_parts(head, body))
+            });
             if store.is_transactional() {
                 match timeout(settings.transaction_timeout, has_waited(future)).await {
                     Ok(handled) => handled,

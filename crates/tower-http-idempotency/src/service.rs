@@ -1,6 +1,7 @@
 //! The service: passes a request through, or reads it and starts its run.
 
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::SystemTime;
 use std::{fmt, future, mem};
@@ -20,6 +21,8 @@ use crate::problem::{self, Problem};
 use crate::record::{KeyedRequest, digest, metadata};
 use crate::rules;
 use crate::run::{Answer, Run};
+use crate::settings::Settings;
+use crate::shared::Shared;
 use crate::store::{Claim, Digest, Store};
 
 /// The service that [`IdempotencyLayer`] makes.
@@ -115,13 +118,14 @@ struct Key {
     metadata: Vec<u8>,
 }
 
-async fn keyed<S, St, ReqBody, ResBody>(
+#[expect(clippy::manual_async_fn, reason = "it would store each argument twice")]
+fn keyed<S, St, ReqBody, ResBody>(
     layer: IdempotencyLayer<St>,
     inner: S,
     key: Key,
     head: Parts,
     body: ReqBody,
-) -> Answer<ResBody, S::Error>
+) -> impl Future<Output = Answer<ResBody, S::Error>>
 where
     S: Service<Request<Body<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
     S::Future: Send,
@@ -130,30 +134,43 @@ where
     ReqBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
     ResBody: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
 {
-    let IdempotencyLayer { shared, settings } = layer;
-    let (limit, time) = (settings.max_request_bytes, settings.body_timeout);
-    let mut room = Reservation::new(
-        &shared.buffered_bytes,
-        settings.max_buffered_bytes.max(limit),
-    );
-    let (content, cut) = body::read(pin!(body), limit, time, |bytes| room.grow_to(bytes)).await;
-    drop(room);
-    if let Some(cut) = cut {
-        let problem = match cut {
-            Cut::TooLarge => Problem::BodyTooLarge,
-            Cut::TooSlow => Problem::BodyTimeout,
-            Cut::NoRoom => Problem::BodyBufferFull,
-            Cut::Failed(_) => Problem::BodyUnreadable,
-        };
-        return Ok(problem.into_response(&settings.error_body));
-    }
+    async move {
+        let IdempotencyLayer { shared, settings } = layer;
+        let (limit, time) = (settings.max_request_bytes, settings.body_timeout);
+        let mut room = Reservation::new(
+            &shared.buffered_bytes,
+            settings.max_buffered_bytes.max(limit),
+        );
+        let (content, cut) = body::read(pin!(body), limit, time, |bytes| room.grow_to(bytes)).await;
+        drop(room);
+        if let Some(cut) = cut {
+            let problem = match cut {
+                Cut::TooLarge => Problem::BodyTooLarge,
+                Cut::TooSlow => Problem::BodyTimeout,
+                Cut::NoRoom => Problem::BodyBufferFull,
+                Cut::Failed(_) => Problem::BodyUnreadable,
+            };
+            return Ok(problem.into_response(&settings.error_body));
+        }
 
+        let run = new_run(shared, settings, key, &head, &content.data);
+        run.start(inner, head, content).await
+    }
+}
+
+fn new_run<St: Store>(
+    shared: Arc<Shared<St>>,
+    settings: Arc<Settings>,
+    key: Key,
+    head: &Parts,
+    body: &[u8],
+) -> Run<St> {
     let id = digest::record_id(key.scope.as_ref(), &key.digest);
     let request = KeyedRequest {
         id: &id,
         key: &key.digest,
-        head: &head,
-        body: &content.data,
+        head,
+        body,
     };
     let claim = Claim {
         id,
@@ -164,12 +181,11 @@ where
         lease: settings.lease.min(settings.max_lease),
         retention: settings.retention,
     };
-    let run = Run {
+    Run {
         claimant: Claimant::new(shared, settings, claim),
         key: key.digest,
         metadata: key.metadata,
-    };
-    run.start(inner, head, content).await
+    }
 }
 
 impl<S: Clone, St> Clone for Idempotency<S, St> {

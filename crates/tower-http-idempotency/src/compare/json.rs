@@ -7,6 +7,8 @@
 //! The parser is our own because serde_json's reading of numbers and of order changes with cargo
 //! features that any other crate may turn on, and because it does not report duplicate names.
 
+use std::cmp::Ordering;
+
 use sha2::{Digest as _, Sha256};
 
 const MAX_DEPTH: usize = 128;
@@ -16,15 +18,15 @@ const MAX_OBJECT_BYTES: usize = 2048;
 
 /// `None` if `body` is malformed, too deep, or has a duplicate name or half a surrogate pair.
 pub(super) fn canonical(body: &[u8]) -> Option<Vec<u8>> {
-    std::str::from_utf8(body).ok()?;
+    (body.is_ascii() || std::str::from_utf8(body).is_ok()).then_some(())?;
     let mut parser = Parser {
         input: body,
         copied: 0,
         out: Vec::with_capacity(body.len() * 2),
         members: Vec::with_capacity(24),
     };
-    let (_, start) = parser.token(0)?;
-    let end = parser.value(start, 0)?;
+    let first = parser.token(0)?;
+    let end = parser.value(first, 0)?;
     parser.copy_to(end);
     parser.token(end).is_none().then_some(parser.out)
 }
@@ -52,33 +54,37 @@ struct Member {
 }
 
 impl Member {
-    fn name<'a>(&self, out: &'a [u8]) -> &'a [u8] {
-        &out[self.start + 1..self.name_end]
+    #[cold]
+    fn cmp_names(&self, other: &Self, out: &[u8]) -> Ordering {
+        let name = |member: &Self| &out[member.start + 1..member.name_end];
+        name(self).cmp(name(other))
     }
 }
 
 impl Parser<'_> {
     #[inline(always)]
-    fn value(&mut self, at: usize, depth: usize) -> Option<usize> {
-        match self.input.get(at..)? {
-            [b'"', ..] => self.string(at),
-            [b'[', ..] if depth < MAX_DEPTH => self.array(at, depth + 1),
-            [b'{', ..] if depth < MAX_DEPTH => self.object(at, depth + 1),
-            [b't', b'r', b'u', b'e', ..] | [b'n', b'u', b'l', b'l', ..] => Some(at + 4),
-            [b'f', b'a', b'l', b's', b'e', ..] => Some(at + 5),
-            number => Some(self.input.len() - after_number(number)?.len()),
+    fn value(&mut self, (first, at): (u8, usize), depth: usize) -> Option<usize> {
+        match first {
+            b'"' => self.string(at),
+            b'[' if depth < MAX_DEPTH => self.array(at, depth + 1),
+            b'{' if depth < MAX_DEPTH => self.object(at, depth + 1),
+            _ => match &self.input[at..] {
+                [b't', b'r', b'u', b'e', ..] | [b'n', b'u', b'l', b'l', ..] => Some(at + 4),
+                [b'f', b'a', b'l', b's', b'e', ..] => Some(at + 5),
+                number => Some(self.input.len() - after_number(number)?.len()),
+            },
         }
     }
 
     fn array(&mut self, at: usize, depth: usize) -> Option<usize> {
-        let (first, mut at) = self.token(at + 1)?;
-        if first == b']' {
-            return Some(at + 1);
+        let mut next = self.token(at + 1)?;
+        if let (b']', bracket) = next {
+            return Some(bracket + 1);
         }
         loop {
-            let end = self.value(at, depth)?;
+            let end = self.value(next, depth)?;
             match self.token(end)? {
-                (b',', comma) => (_, at) = self.token(comma + 1)?,
+                (b',', comma) => next = self.token(comma + 1)?,
                 (b']', bracket) => return Some(bracket + 1),
                 _ => return None,
             }
@@ -119,8 +125,8 @@ impl Parser<'_> {
         let (b':', colon) = self.token(at)? else {
             return None;
         };
-        let (_, at) = self.token(colon + 1)?;
-        let at = self.value(at, depth)?;
+        let value = self.token(colon + 1)?;
+        let at = self.value(value, depth)?;
         let (next, at) = self.token(at)?;
         let (end, prefix) = (self.output_index(at) + 1, 0);
         self.members.push(Member {
@@ -145,6 +151,7 @@ impl Parser<'_> {
         }
     }
 
+    #[cold]
     fn escape(&mut self, at: usize) -> Option<usize> {
         let (character, length) = match self.input.get(at + 1)? {
             byte @ (b'"' | b'\\' | b'/') => (char::from(*byte), 2),
@@ -176,6 +183,7 @@ impl Parser<'_> {
         }
     }
 
+    #[cold]
     fn token_after_spaces(&mut self, at: usize) -> Option<(u8, usize)> {
         let is_token = |byte: &u8| !matches!(byte, b' ' | b'\t' | b'\n' | b'\r');
         let end = at + self.input[at..].iter().position(is_token)?;
@@ -202,27 +210,28 @@ impl Parser<'_> {
 /// Sorts the members of the object at the end of `out`. `None` if two have one name.
 fn sort(members: &mut [Member], out: &mut Vec<u8>) -> Option<()> {
     for member in members.iter_mut() {
-        let padding = u64::MAX.checked_shr(8 * member.name(out).len().min(8) as u32);
+        let length = member.name_end - member.start - 1;
+        let padding = u64::MAX.checked_shr(8 * length.min(8) as u32);
         member.prefix = word_at(out, member.start + 1).swap_bytes() & !padding.unwrap_or(0);
     }
-    let is_before = |a: &Member, b: &Member| match a.prefix == b.prefix {
-        true => a.name(out) < b.name(out),
-        false => a.prefix < b.prefix,
+    let (start, end) = (members[0].start, out.len());
+    let text = out.as_slice();
+    let order = |a: &Member, b: &Member| match a.prefix == b.prefix {
+        true => a.cmp_names(b, text),
+        false => a.prefix.cmp(&b.prefix),
     };
-    if members.is_sorted_by(is_before) {
+    if members.is_sorted_by(|a, b| order(a, b).is_lt()) {
         return Some(());
     }
-    let (start, end) = (members[0].start, out.len());
-    members.sort_unstable_by(|a, b| {
-        (a.prefix.cmp(&b.prefix)).then_with(|| a.name(out).cmp(b.name(out)))
-    });
-    members.is_sorted_by(is_before).then_some(())?;
+    members.sort_unstable_by(order);
+    (members.is_sorted_by(|a, b| order(a, b).is_lt())).then_some(())?;
 
     out[end - 1] = b',';
     for member in members {
         out.extend_from_within(member.start..member.end);
     }
-    out.drain(start..end);
+    out.copy_within(end.., start);
+    out.truncate(end);
     out[end - 1] = b'}';
     Some(())
 }
@@ -234,6 +243,7 @@ fn code_unit(escape: &[u8]) -> Option<u16> {
 }
 
 /// What follows the number at the start of `text`.
+#[inline(always)]
 fn after_number(text: &[u8]) -> Option<&[u8]> {
     fn after_digits(text: &[u8]) -> Option<&[u8]> {
         let count = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -257,18 +267,21 @@ fn after_number(text: &[u8]) -> Option<&[u8]> {
 #[inline(always)]
 fn end_of_plain_text(text: &[u8], mut at: usize) -> usize {
     const ONES: u64 = u64::MAX / 255;
-    loop {
-        // The padding counts as a control character, so this ends.
-        let word = word_at(text, at);
+    while let Some(word) = text[at..].first_chunk() {
+        let word = u64::from_le_bytes(*word);
         // A byte below the limit borrows, and so sets its top bit. No byte before it does.
         let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit);
-        let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-        let found = (below(word, 0x20) | equal(b'"') | equal(b'\\')) & !word & (ONES << 7);
+        // Flipping this bit puts the quote right after the control characters.
+        let control_or_quote = below(word ^ (ONES * 2), 0x21);
+        let backslash = below(word ^ (ONES * u64::from(b'\\')), 1);
+        let found = (control_or_quote | backslash) & !word & (ONES << 7);
         if found != 0 {
             return at + found.trailing_zeros() as usize / 8;
         }
         at += 8;
     }
+    let is_plain = |byte: &&u8| !matches!(byte, 0..0x20 | b'"' | b'\\');
+    at + text[at..].iter().take_while(is_plain).count()
 }
 
 /// Eight bytes, little-endian, padded with zeros past the end.

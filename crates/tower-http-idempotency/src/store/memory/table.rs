@@ -1,6 +1,7 @@
 //! The memory store's records, their order of expiry and their sizes.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +22,16 @@ pub(super) const SHARDS: usize = 256;
 pub(super) enum Limit {
     Total,
     Scope,
+}
+
+#[derive(PartialEq, Eq)]
+struct Id(Digest);
+
+impl Hash for Id {
+    /// No caller can make many digests agree in eight bytes. The first byte chose the shard.
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write(&self.0[1..9]);
+    }
 }
 
 struct Slot {
@@ -70,7 +81,7 @@ struct Usage {
 pub(super) struct Table {
     /// A single map would stall all requests while it grew. Slots are boxed, so that a map's spare
     /// room costs little.
-    shards: Vec<HashMap<Digest, Box<Slot>>>,
+    shards: Vec<HashMap<Id, Box<Slot>>>,
     expiries: BTreeSet<(Instant, Digest)>,
     pub(super) used: usize,
     used_by_scope: HashMap<Digest, Usage>,
@@ -120,7 +131,7 @@ impl Table {
             outcome: None,
         });
         let expires = slot.expires;
-        if let Some(old) = self.shard(&claim.id).insert(claim.id, slot) {
+        if let Some(old) = self.shard(&claim.id).insert(Id(claim.id), slot) {
             self.forget(&claim.id, &old);
         }
         self.count(claim.scope, size(0), 0);
@@ -141,7 +152,7 @@ impl Table {
         let growth = size(outcome.as_ref().map_or(0, Bytes::len)) - size(0);
         self.make_room(claim.scope, growth, now)?;
         self.count(claim.scope, growth, 0);
-        if let Some(slot) = self.shards[usize::from(claim.id[0])].get_mut(&claim.id) {
+        if let Some(slot) = self.shards[usize::from(claim.id[0])].get_mut(&Id(claim.id)) {
             self.expiries.remove(&(slot.expires, claim.id));
             slot.leased_until = now + lease;
             slot.expires = slot.leased_until + claim.retention;
@@ -165,7 +176,7 @@ impl Table {
         let lapsed = self.shards[shard]
             .iter()
             .filter(|(_, slot)| slot.has_lapsed(now));
-        lapsed.map(|(id, slot)| slot.entry(*id, now)).collect()
+        lapsed.map(|(id, slot)| slot.entry(id.0, now)).collect()
     }
 
     pub(super) fn settle(
@@ -207,12 +218,12 @@ impl Table {
         erased
     }
 
-    fn shard(&mut self, id: &Digest) -> &mut HashMap<Digest, Box<Slot>> {
+    fn shard(&mut self, id: &Digest) -> &mut HashMap<Id, Box<Slot>> {
         &mut self.shards[usize::from(id[0])]
     }
 
     fn get(&self, id: &Digest, now: Instant) -> Option<&Slot> {
-        let slot = self.shards[usize::from(id[0])].get(id)?;
+        let slot = self.shards[usize::from(id[0])].get(&Id(*id))?;
         (now < slot.expires).then_some(slot)
     }
 
@@ -256,7 +267,7 @@ impl Table {
         }
         let usage = self.used_by_scope.get_mut(&scope?)?;
         usage.first_expiry = usage.first_expiry.or_else(|| {
-            let in_scope = |id: &Digest| self.shards[usize::from(id[0])][id].scope == scope;
+            let in_scope = |id: &Digest| self.shards[usize::from(id[0])][&Id(*id)].scope == scope;
             let first = self.expiries.iter().find(|(_, id)| in_scope(id));
             first.map(|(expires, _)| *expires)
         });
@@ -275,7 +286,7 @@ impl Table {
     }
 
     fn remove(&mut self, id: &Digest) {
-        if let Some(slot) = self.shard(id).remove(id) {
+        if let Some(slot) = self.shard(id).remove(&Id(*id)) {
             self.forget(id, &slot);
         }
     }
