@@ -246,6 +246,9 @@ impl Entry {
 }
 
 /// One request's bid for a key.
+///
+/// After a claim fails, the layer makes another under a derived ID, with no scope and a long lease.
+/// That record voids the first claim if it arrives late, and is never completed.
 #[derive(Clone)]
 pub struct Claim {
     /// Names the record. It covers both the scope and the key.
