@@ -366,6 +366,37 @@ async fn an_error_that_a_later_middleware_has_wrapped_proves_nothing() {
 }
 
 #[tokio::test]
+async fn the_error_of_a_later_middlewares_own_call_proves_nothing() {
+    fn audit<'a>(
+        request: Request,
+        extensions: &'a mut Extensions,
+        next: Next<'a>,
+    ) -> BoxFuture<'a, reqwest_middleware::Result<Response>> {
+        Box::pin(async {
+            let hides_url = request.url().path() == "/hidden";
+            next.run(request, extensions).await?;
+            let closed = closed();
+            let error = reqwest::get(closed.url("/")).await.unwrap_err();
+            Err(if hides_url {
+                error.without_url()
+            } else {
+                error
+            }
+            .into())
+        })
+    }
+    for client in both() {
+        let client = ClientBuilder::from_client(client).with(audit).build();
+        for path in ["/named", "/hidden"] {
+            let upstream = FakeUpstream::start(Step::ok());
+            let result = client.post(upstream.url(path)).body("pay").send().await;
+            assert_eq!(report(&result).failure(), Some(Failure::OutcomeUnknown));
+            assert_eq!(upstream.ledger().arrivals().len(), 1);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_declared_origin_does_not_vouch_for_another_that_it_redirects_to() {
     let lost = Step::ok().lose_response();
     for (make, answer) in [

@@ -223,8 +223,9 @@ impl Chain<'_> {
             Err(reqwest_middleware::Error::Reqwest(error)) => {
                 // No server answers with a redirect before hyper has begun to read the body.
                 let is_unread = was_read.is_some_and(|was_read| !was_read.load(Relaxed));
-                // A later middleware may pass on the error of a call of its own.
-                let is_own = error.url().is_none_or(|url| self.is_own(url));
+                // A later middleware may pass on the error of a call of its own. reqwest names
+                // the URL in each error of a request that it began to send.
+                let is_own = (error.url()).map_or(error.is_builder(), |url| self.is_own(url));
                 Err(match is_own && (self.is_watched || is_unread) {
                     true => attempt_error(error, seen),
                     false => attempt_error(error, seen.max(Redirect::Perhaps)),
