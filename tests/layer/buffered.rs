@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use http::{Request, Response};
 use reqwest::Body;
-use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_http_retry::{Error, ErrorKind, RetryLayer};
 
 /// Sends a PUT that always gets 503. Gives the kind of any error, and each attempt's body.
@@ -49,4 +49,18 @@ async fn a_body_that_fails_or_stalls_is_not_sent() {
 
     let stalled = put(Body::wrap_stream(stream::pending::<io::Result<Bytes>>())).await;
     assert_eq!(stalled, (Some(ErrorKind::Deadline), vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_upload_or_an_unpolled_call_stops_no_other() -> Result<(), BoxError> {
+    let service =
+        service_fn(async |_: Request<Body>| Ok::<_, BoxError>(Response::new(String::new())));
+    let mut client = RetryLayer::new().buffered().layer(service.boxed());
+    let stalled = Body::wrap_stream(stream::pending::<io::Result<Bytes>>());
+    tokio::spawn(client.ready().await?.call(Request::new(stalled)));
+    let _unpolled = client.ready().await?.call(Request::default());
+
+    let call = client.oneshot(Request::default());
+    tokio::time::timeout(Duration::from_secs(1), call).await??;
+    Ok(())
 }

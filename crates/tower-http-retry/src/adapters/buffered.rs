@@ -8,14 +8,14 @@ use tower::{BoxError, Service, ServiceBuilder, util::BoxLayer};
 
 use crate::{body::ResponseBody, layer::RetryLayer};
 
-/// Time in the buffer would count as the attempt's, so further calls wait in the layer's own queue.
-const BUFFERED_ATTEMPTS: usize = 1;
+/// An attempt holds a slot while its body is read. With few, one slow upload would stop all calls.
+const BUFFERED_ATTEMPTS: usize = 1024;
 
 impl RetryLayer {
     /// The layer for an SDK that has a request body type of its own, as kube has, or a service that
     /// is not `Clone`.
     ///
-    /// Each request body is read into memory, and is made again from its bytes for each attempt.
+    /// Each request body is read into memory, and can be sent again if it fits `replay_limit`.
     /// The service goes behind tower's `Buffer`, so the layer must be applied inside a tokio
     /// runtime. Responses still stream. [`Error::find`](crate::Error::find) gets the layer's error
     /// back from the SDK's.
