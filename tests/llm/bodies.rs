@@ -52,6 +52,10 @@ async fn a_job_a_change_of_state_or_a_remote_tool_is_not_repeated() {
         ("/v1/messages", r#"{"thread":{"type":"create"}}"#),
         ("/v1/messages", r#"{"container":"container_1"}"#),
         ("/v1/messages", r#"{"mcp_servers":[{"type":"url"}]}"#),
+        ("/v1/messages", "to=123&text=hello"),
+        ("/v1/responses", r#"{"prompt":{"id":"pmpt_1"}}"#),
+        ("/v1/chat", r#"{"conversation_id":"c1"}"#),
+        ("/v1/chat", r#"{"connectors":[{"id":"crm"}]}"#),
         ("/v1beta/interactions", BACKGROUND),
         ("/v1beta/interactions", r#"{"agent":"research"}"#),
         (

@@ -53,7 +53,8 @@ impl<'a> Seen<'a> {
     }
 
     /// What was read of the body: up to 64 KiB, decompressed, for a status of 400 or more.
-    /// Of a success it is only what [`buffer_response`](crate::RetryBuilder::buffer_response) read.
+    /// Of a success it is only what [`buffer_response`](crate::RetryBuilder::buffer_response) or
+    /// the [`llm`](crate::RetryLayer::llm) preset read.
     pub fn body(&self) -> &'a [u8] {
         self.body
     }

@@ -33,7 +33,6 @@ const STATELESS_PATHS: &[&str] = &[
     ":counttokens",
     ":computetokens",
     // Cohere, and other rerankers.
-    "/v1/chat",
     "/v2/chat",
     "/embed",
     "/rerank",
@@ -56,6 +55,7 @@ const BODY_DECIDES_PATHS: &[&str] = &[
     "/responses",
     // A bare `/messages` is a write in many APIs.
     "/v1/messages",
+    "/v1/chat",
     "/interactions",
     ":generatecontent",
     ":streamgeneratecontent",
@@ -85,6 +85,11 @@ const EFFECTS: &[&str] = &[
     "/conversation",
     "/agent",
     "/environment",
+    // A stored prompt may have MCP tools.
+    "/prompt/id",
+    // Cohere.
+    "/conversation_id",
+    "/connectors",
     // Anthropic.
     "/thread",
     "/container",
@@ -151,8 +156,8 @@ fn may_have_effect(body: &[u8]) -> bool {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let json: Value = match serde_json::from_slice(body) {
         Ok(json) => json,
-        // No server acts on half an object, or on none. It may accept other faults.
-        Err(error) => return !error.is_eof() && body.contains(&b'{'),
+        // No server acts on half an object, or on bare text. It may accept a form, or other faults.
+        Err(error) => return !error.is_eof() && body.iter().any(|byte| b"{=".contains(byte)),
     };
     let mut tools = json["tools"].as_array().into_iter().flatten();
     sets_any(&json, EFFECTS)
