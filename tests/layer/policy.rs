@@ -190,6 +190,10 @@ fn a_mistake_in_a_file_is_named() {
         ("deadline = \"30\"", "a duration with units"),
         ("deadline = \"-1s\"", "a duration with units"),
         (
+            "deadline = \"18446744073709551615s 1000ms\"",
+            "a duration with units",
+        ),
+        (
             "deadline = \"99999999999999999999999y\"",
             "a duration with units",
         ),

@@ -70,6 +70,9 @@ impl TryFrom<BackoffFile> for CheckedBackoff {
     }
 }
 
+/// More than any real duration has. humantime panics on some sums that need more.
+const MAX_DIGITS: usize = 16;
+
 /// A duration with its units. A bare number is refused: it could be seconds or milliseconds.
 struct Time(Duration);
 
@@ -90,11 +93,12 @@ impl de::Visitor<'_> for TimeVisitor {
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Time, E> {
         // humantime would read a capital M as months.
-        match text.trim().to_lowercase().as_str() {
-            "never" => Ok(Time(Duration::MAX)),
-            lower => humantime::parse_duration(lower)
-                .map(Time)
-                .map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self)),
-        }
+        let time = match text.trim().to_lowercase().as_str() {
+            "never" => Some(Duration::MAX),
+            lower if lower.bytes().filter(u8::is_ascii_digit).count() > MAX_DIGITS => None,
+            lower => humantime::parse_duration(lower).ok(),
+        };
+        time.map(Time)
+            .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }
 }
