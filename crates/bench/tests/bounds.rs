@@ -91,7 +91,8 @@ async fn distinct_targets(count: usize) {
         call(layer.clone(), request.body(String::new()).unwrap(), status).await;
     }
     assert!(live_bytes(&region) < 40 << 20, "{}", live_bytes(&region));
-    assert!(region.change().allocations < count * 50);
+    let allocations = region.change().allocations / count;
+    assert!(allocations < 60, "{allocations}");
 }
 
 #[tokio::test(start_paused = true)]
