@@ -1,6 +1,11 @@
 //! What calls know together: the budget, the pace and `fail_fast`. The simulator has the figures.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    pin::pin,
+    sync::Mutex,
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::join_all};
 use http::{Request, request::Parts};
@@ -86,6 +91,20 @@ async fn a_call_is_not_alone_while_an_earlier_one_may_hold_the_only_slot() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_is_alone_again_once_an_earlier_one_to_another_origin_has_ended() {
+    let layer = RetryLayer::new();
+    let (slow, refused) = (
+        Mock::new([status(200).after(secs(5))]),
+        Mock::new([status(429)]),
+    );
+    let other = request("GET").uri("http://other.test/").empty();
+    let (_, answer) = tokio::join!(slow.send(&layer, other), refused.send(&layer, get()));
+    assert_eq!(report(&answer).stop_reason(), StopReason::MaxAttempts);
+    let later = refused.times().into_iter().filter(|at| *at > secs(5));
+    assert!(later.count() <= 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_max_attempts_that_is_set_counts_failures_in_an_outage_too() {
     let (layer, mock) = (
         RetryLayer::builder().max_attempts(2).build(),
@@ -124,7 +143,7 @@ async fn no_call_comes_back_before_its_hint() {
             .await
     };
     assert!(join_all((0..50).map(call)).await.iter().all(is_ok));
-    let mut last_sent = std::collections::HashMap::new();
+    let mut last_sent = HashMap::new();
     for (number, at) in mock.sent("number").into_iter().zip(mock.times()) {
         assert!(
             last_sent
@@ -163,6 +182,61 @@ async fn with_budget_and_pacer_off_every_call_gets_plain_backoff() {
             (4, secs(3))
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_earlier_outage_does_not_make_a_service_pass_for_a_pool() {
+    // Down for 7 s, well until 40 s, and then limited to 50 calls in each second.
+    let accepted = Mutex::new((0, 0));
+    let mock = timed(move |now, _| {
+        let (second, count) = &mut *accepted.lock().unwrap();
+        *count = if *second == now.as_secs() {
+            *count + 1
+        } else {
+            1
+        };
+        *second = now.as_secs();
+        match now.as_secs() {
+            ..7 => status(503),
+            40.. if *count > 50 => status(429),
+            _ => status(200).after(millis(500)),
+        }
+    });
+    let (layer, mut calls) = (RetryLayer::new(), JoinSet::new());
+    let mut starts = Vec::new();
+    for number in 0..5000 {
+        let request = request("GET").header("number", number).empty();
+        calls.spawn(timeout(secs(5), layer.layer(mock.clone()).oneshot(request)));
+        starts.push(Instant::now());
+        sleep(millis(16)).await;
+    }
+    calls.join_all().await;
+    let mut first_sent = HashMap::new();
+    for (number, at) in mock.sent("number").into_iter().zip(mock.times()) {
+        first_sent
+            .entry(number.parse::<usize>().unwrap())
+            .or_insert(at);
+    }
+    let is_prompt = |(number, at): &(usize, Duration)| starts[0] + *at < starts[*number] + secs(1);
+    assert_eq!(first_sent.into_iter().filter(is_prompt).count(), 5000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_is_paced_if_all_its_calls_are_throttled_again_and_again() {
+    // A sliding window of 40 calls a second. Each time it closes, all workers meet it once.
+    let accepted = Mutex::new(VecDeque::new());
+    let mock = timed(move |now, _| {
+        let mut accepted = accepted.lock().unwrap();
+        accepted.retain(|at| now < *at + secs(1));
+        if accepted.len() >= 40 {
+            return hinted(429, "1").after(millis(10));
+        }
+        accepted.push_back(now);
+        status(200).after(millis(50))
+    });
+    let answers = pool(&RetryLayer::new(), &mock, 12, 400).await;
+    assert!(answers.iter().all(is_ok));
+    assert!(mock.count() < answers.len() * 115 / 100, "{}", mock.count());
 }
 
 #[tokio::test(start_paused = true)]
@@ -238,6 +312,7 @@ async fn a_retry_is_not_sent_if_successes_take_longer_than_the_time_left() {
         (mock.count(), report(&answer).may_have_applied()),
         (1, false)
     );
+    assert_eq!(report(&answer).stop_reason(), StopReason::WaitTooLong);
 }
 
 #[tokio::test(start_paused = true)]

@@ -24,6 +24,7 @@ pub(super) struct Backlog {
     called_at: Seconds,
     /// Calls that were given up or cancelled. Had they gone on waiting, they would still be here.
     unserved: f64,
+    unserved_at: Seconds,
     /// The most calls that were not in flight at one time, and when that last rose.
     most_waiting: f64,
     rose_at: Seconds,
@@ -82,10 +83,27 @@ impl Backlog {
         has_grown
     }
 
-    pub(super) fn on_end(&mut self, was_served: bool) {
+    /// Forgets a backlog that has drained, or its size would hide the growth of the next one.
+    pub(super) fn forget_if_drained(&mut self, now: Seconds) {
+        let is_small = self.calls < self.mark / 2.0 - MARGIN * self.mark.sqrt();
+        if is_small && now > self.unserved_at + QUIET {
+            *self = Self {
+                calls: self.calls,
+                joined: self.joined,
+                mark: self.calls,
+                ..Self::new(now)
+            };
+        }
+    }
+
+    pub(super) fn on_end(&mut self, was_served: bool, now: Seconds) {
         self.calls -= 1.0;
-        let change = if was_served { -ATTRITION } else { 1.0 };
-        self.unserved = (self.unserved + change).max(0.0);
+        if was_served {
+            self.unserved = (self.unserved - ATTRITION).max(0.0);
+        } else {
+            self.unserved += 1.0;
+            self.unserved_at = now;
+        }
     }
 
     /// Whether new calls have stopped coming.

@@ -121,7 +121,7 @@ impl Health {
         is_known_pool: bool,
     ) {
         let Pattern {
-            run,
+            witnesses_in_run: run,
             first_attempts_in_run,
             ..
         } = pattern;
