@@ -87,12 +87,9 @@ impl Backlog {
     pub(super) fn forget_if_drained(&mut self, now: Seconds) {
         let is_small = self.calls < self.mark / 2.0 - MARGIN * self.mark.sqrt();
         if is_small && now > self.unserved_at + QUIET {
-            *self = Self {
-                calls: self.calls,
-                joined: self.joined,
-                mark: self.calls,
-                ..Self::new(now)
-            };
+            self.mark = self.calls;
+            self.most_waiting = 0.0;
+            self.unserved = 0.0;
         }
     }
 

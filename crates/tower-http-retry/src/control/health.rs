@@ -38,6 +38,8 @@ pub(super) struct Health {
     /// Whether the failures come from too much load, which retries would add to.
     pub(super) is_under_load: bool,
     pub(super) retries: Retries,
+    /// Whether a 429 has asked for more than a second. Otherwise a second may be any wait.
+    pub(super) has_exact_hints: bool,
 }
 
 impl Health {
@@ -52,6 +54,7 @@ impl Health {
             down_at: None,
             is_under_load: false,
             retries: Retries::Untested(0),
+            has_exact_hints: false,
         }
     }
 
@@ -76,7 +79,12 @@ impl Health {
         took: Seconds,
         now: Seconds,
     ) {
-        let weight = if self.latency == 0.0 { 1.0 } else { SMOOTHING };
+        let weight = match attempt {
+            _ if self.latency == 0.0 => 1.0,
+            // Of the attempts from before the trouble, only the slowest are left to hear from.
+            None if took > self.latency => 0.0,
+            _ => SMOOTHING,
+        };
         self.latency += weight * (took - self.latency);
         self.succeeded = self
             .succeeded
