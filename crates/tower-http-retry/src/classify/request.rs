@@ -17,7 +17,7 @@ pub(crate) fn is_idempotent<'a>(
         "GET" if uri.path().ends_with("/exec") => header(&UPGRADE).is_none(),
         "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY" => true,
         "PUT" | "DELETE" => {
-            let target = Target::of(uri);
+            let target = DecodedUri::of(uri);
             !NOT_IDEMPOTENT
                 .iter()
                 .any(|mark| shows(mark, &target, &header))
@@ -28,7 +28,7 @@ pub(crate) fn is_idempotent<'a>(
 
 fn shows<'a>(
     mark: &Mark,
-    target: &Target,
+    target: &DecodedUri,
     header: &impl Fn(&HeaderName) -> Option<&'a [u8]>,
 ) -> bool {
     let field = |name| header(&HeaderName::from_static(name)).map(<[u8]>::trim_ascii);
@@ -48,12 +48,12 @@ fn shows<'a>(
 }
 
 /// A path and a query, decoded and in lower case.
-struct Target {
+struct DecodedUri {
     path: String,
     params: Vec<(String, String)>,
 }
 
-impl Target {
+impl DecodedUri {
     fn of(uri: &Uri) -> Self {
         let decode = |text| {
             let text = percent_decode_str(text).decode_utf8_lossy();

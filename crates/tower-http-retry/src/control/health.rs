@@ -2,7 +2,7 @@
 
 use super::{
     Cause, MEMORY, QUIET, RUN, Seconds,
-    history::{Attempt, Pattern},
+    history::{Pattern, SentAttempt},
 };
 
 /// A run of failures must span so many calls, or a few that always fail would pass for an outage.
@@ -74,7 +74,7 @@ impl Health {
 
     pub(super) fn on_success(
         &mut self,
-        attempt: Option<Attempt>,
+        attempt: Option<SentAttempt>,
         is_retry: bool,
         took: Seconds,
         now: Seconds,
@@ -124,7 +124,7 @@ impl Health {
     pub(super) fn on_pattern(
         &mut self,
         pattern: Pattern,
-        attempt: Attempt,
+        attempt: SentAttempt,
         calls: f64,
         is_known_pool: bool,
     ) {

@@ -44,7 +44,7 @@ pub(crate) trait Target {
 
 /// An account and a route at some origin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Scope {
+pub(super) struct LineKey {
     pub(super) account: u64,
     pub(super) route: u64,
     /// If it does not, a layer beneath may add one, and the account may stand for many.
@@ -76,7 +76,7 @@ impl Keys {
         hasher.finish()
     }
 
-    pub(super) fn scope(&self, target: &impl Target) -> Scope {
+    pub(super) fn scope(&self, target: &impl Target) -> LineKey {
         let named = target.account();
         let guessed = CREDENTIALS.iter().filter(|_| named.is_none());
         let guessed = guessed.filter_map(|name| target.header(name).map(without_signature));
@@ -90,7 +90,7 @@ impl Keys {
         for segment in target.path().split('/').filter(|segment| !is_id(segment)) {
             segment.hash(&mut route);
         }
-        Scope {
+        LineKey {
             account: account.finish(),
             route: route.finish(),
             shows_credential,

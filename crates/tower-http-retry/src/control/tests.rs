@@ -9,13 +9,13 @@ use crate::policy::Account;
 
 /// A request that counts how often its origin and its path are read.
 #[derive(Default)]
-struct Request {
+struct CountingTarget {
     host: String,
     origin_reads: Cell<u32>,
     path_reads: Cell<u32>,
 }
 
-impl Target for Request {
+impl Target for CountingTarget {
     fn scheme(&self) -> &str {
         "http"
     }
@@ -56,10 +56,10 @@ const FAULT: Signal = Signal::Failed {
 };
 
 /// Makes a call of one attempt. `None` if its origin was in trouble already.
-fn call(control: &Control, host: impl ToString, signal: Signal) -> Option<Request> {
-    let request = Request {
+fn call(control: &Control, host: impl ToString, signal: Signal) -> Option<CountingTarget> {
+    let request = CountingTarget {
         host: host.to_string(),
-        ..Request::default()
+        ..CountingTarget::default()
     };
     let mut participant = Participant::default();
     let permit = participant.pass(control, &request)?;

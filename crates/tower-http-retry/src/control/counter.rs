@@ -8,15 +8,15 @@ const SHARDS: usize = 16;
 
 #[derive(Debug, Default)]
 #[repr(align(128))]
-struct Shard {
+struct CounterShard {
     entered: AtomicUsize,
     left: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Census([Shard; SHARDS]);
+pub(super) struct CallCounter([CounterShard; SHARDS]);
 
-impl Census {
+impl CallCounter {
     #[inline]
     pub(super) fn enter(&self) {
         self.shard().entered.fetch_add(1, Relaxed);
@@ -45,7 +45,7 @@ impl Census {
     }
 
     #[inline]
-    fn shard(&self) -> &Shard {
+    fn shard(&self) -> &CounterShard {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static INDEX: usize = THREADS.fetch_add(1, Relaxed) % SHARDS);
         &self.0[INDEX.with(|index| *index)]
