@@ -8,7 +8,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
 
@@ -38,6 +38,8 @@ pin_project! {
         #[pin]
         first: Option<F>,
         sent: Option<Sent>,
+        // Otherwise its head, which is dearer to make again than to keep.
+        head: Option<Box<Parts>>,
         was_polled: bool,
         #[pin]
         timer: Timer,
@@ -68,9 +70,17 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> CallFuture<'_, S, B, S::Future
                 (None, None)
             }
         };
+        let mut unsent = None;
         Self {
-            first: body.map(|body| call.inner.call(Request::from_parts(head, body))),
+            first: match body {
+                Some(body) => Some(call.inner.call(Request::from_parts(head, body))),
+                None => {
+                    unsent = Some(Box::new(head));
+                    None
+                }
+            },
             sent,
+            head: unsent,
             was_polled: false,
             timer: Timer::default(),
             call: Some(call),
@@ -114,12 +124,14 @@ where
                     (this.on_response)(call, &mut response);
                     return Poll::Ready(Ok(response));
                 }
-                answer => *this.rest = Some(run(call, Some((sent, answer)), *this.on_response)),
+                answer => {
+                    *this.rest = Some(run(call, None, Some((sent, answer)), *this.on_response))
+                }
             }
         }
         let rest = this.rest.get_or_insert_with(|| {
             let call = this.call.take().expect("polled after completion");
-            run(call, None, *this.on_response)
+            run(call, this.head.take(), None, *this.on_response)
         });
         rest.as_mut().poll(cx)
     }
@@ -128,12 +140,13 @@ where
 #[cold]
 fn run<'a, S: Inner<B, R> + 'a, B: ReplayBody, R: InnerBody>(
     mut call: Box<Call<S, B, R>>,
+    head: Option<Box<Parts>>,
     first: Option<(Sent, Answer<R>)>,
     on_response: OnResponse<S, B, R>,
 ) -> Loop<'a, R> {
     let first = first.map(Box::new);
     Box::pin(async move {
-        let end = call.run(first).await;
+        let end = call.run(head, first).await;
         let mut response = call.finish(end)?;
         on_response(call, &mut response);
         Ok(response)

@@ -96,7 +96,7 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         let ready = poll_fn(|cx| Poll::Ready(self.inner.poll_ready(cx).map(|ready| ready.is_ok())));
         let is_ready = ready.await == Poll::Ready(true);
         let permit = is_ready.then(|| self.admit_hedge()).flatten();
-        let hedge = permit.and_then(|permit| self.send(permit, now).ok());
+        let hedge = permit.and_then(|permit| self.send(permit, None, now).ok());
         self.release_inner();
         hedge
     }

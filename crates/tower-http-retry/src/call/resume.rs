@@ -36,7 +36,7 @@ impl<S: Inner<B, R> + 'static, B: ReplayBody, R: InnerBody> FetchRange<R> for Ca
             let retry = async {
                 let wait = self.decide(random).await?;
                 self.wait(wait).await?;
-                self.run(None).await
+                self.run(None, None).await
             };
             let end = retry.await;
             let response = self.finish(end).ok()?;

@@ -78,16 +78,18 @@ impl<S: Inner<B, R>, B: ReplayBody, R: InnerBody> Call<S, B, R> {
         self.prepare(head, permit, now).ok()
     }
 
-    /// Sends an attempt whose head is made from the snapshot. The inner service must be ready.
+    /// Sends an attempt with this head, or one made from the snapshot. The inner service must be ready.
     pub(super) fn send(
         &mut self,
         permit: Permit,
+        head: Option<Box<Parts>>,
         now: Instant,
     ) -> Result<InFlight<S::Future>, StopReason> {
         if let Some(reason) = self.state.out_of_time(now) {
             return Err(reason);
         }
-        let mut head = self.head.restore().ok_or(StopReason::NotReplayable)?;
+        let head = head.map(|head| *head).or_else(|| self.head.restore());
+        let mut head = head.ok_or(StopReason::NotReplayable)?;
         if self.key_expiry().has_passed(now) {
             return Err(StopReason::KeyExpired);
         }

@@ -162,7 +162,10 @@ pub(crate) const FEATURES: &[Feature] = &[
         "llm",
         "`llm()`, first event in 1-byte chunks",
         DRIPS,
-        |case, n| (case.llm, case.download) = (true, stream(n, 1)),
+        |case, n| {
+            (case.llm, case.upload, case.download) =
+                (true, Some(Payload::Whole(1024)), stream(n, 1))
+        },
     ),
     feature("hedge", "Hedging, headers", HEADERS, |case, n| {
         (case.hedge, case.headers) = (true, n)
