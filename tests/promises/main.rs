@@ -81,6 +81,12 @@ async fn check(seed: u64, totals: &mut Totals) {
         let seen = upstream.record_of(call);
         let context = || format!("seed {seed}: {call:?} in {:?} saw {seen:?}", case.settings);
 
+        let may_be_dropped = call.patience < case::FOREVER || case.has_timeout_above();
+        assert!(
+            ended.report.is_some() || may_be_dropped,
+            "hung, {}",
+            context()
+        );
         assert!(
             seen.effects <= 1 || call.is_harmless(),
             "repeated an effect, {}",
@@ -188,10 +194,6 @@ async fn run(case: &Case, call: &Call, stack: Stack, tracer: &Arc<()>) -> Ended 
             .downcast_ref::<Error>()
             .map(|error| Some(error.report().clone())),
     });
-    assert!(
-        report.is_some() || call.patience < case::FOREVER || case.has_timeout_above(),
-        "hung"
-    );
     Ended {
         report,
         deadline,

@@ -15,7 +15,7 @@ use crate::{
 /// For a call with no limit of its own. It is longer than nearly any answer that does come.
 const DEFAULT_MAX_ELAPSED: Duration = Duration::from_secs(600);
 /// For a call with no limit of its own. It outlasts a restart, or a limit by the minute.
-const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(120);
+pub(super) const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TimeLimits {

@@ -636,3 +636,16 @@ fn a_stop_has_a_label_and_a_kind_of_error() {
         ["deadline", "max_elapsed", "shutdown"]
     );
 }
+
+#[test]
+fn a_call_with_no_time_limit_counts_every_failure_after_two_minutes_of_waits() {
+    for (limit, waited, counted) in [
+        (Duration::MAX, 119, 0),
+        (Duration::MAX, 120, 1),
+        (secs(900), 120, 0),
+    ] {
+        let call = call_with(|settings| settings.max_elapsed = Some(limit));
+        let call = call.gets(REJECTED).uncounted().sleeps(secs(waited));
+        assert_eq!(call.gets(REJECTED).uncounted().state.counted, counted);
+    }
+}
