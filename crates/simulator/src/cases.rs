@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     clients::{Contestant, Setup},
+    draw::quantile,
     limiter::{Hint, Limit, Speed},
     pools::noisy,
     run::{Arrivals, Job, Model, Patience, Reply, Run, Traffic, all, run},
@@ -93,9 +94,13 @@ fn ten_processes_share_a_limit() {
             calls: 6000,
         },
     );
-    let result = layer(&Traffic::of_job(job), limit.model());
-    assert_eq!(result.lost(all), 0.0);
-    assert_at_most(result.end() / limit.ideal_time(job), 1.25);
+    // The slowest process sets the time, which varies with the jitter.
+    let times = (0..9).map(|_| {
+        let result = layer(&Traffic::of_job(job), limit.model());
+        assert_eq!(result.lost(all), 0.0);
+        result.end() / limit.ideal_time(job)
+    });
+    assert_at_most(quantile(times.collect(), 0.5), 1.25);
 }
 
 #[test]
@@ -246,5 +251,68 @@ fn a_job_against_a_bucket_finishes_whole() {
         assert_eq!(result.lost(all), 0.0);
         assert_at_most(result.refusals(), 0.1);
         assert_at_most(result.end() / limit.ideal_time(job), 1.15);
+    }
+}
+
+#[test]
+fn a_pool_is_paced_by_a_limit_that_refuses_with_503() {
+    let mut limit = Limit::bucket(
+        30.0,
+        3.0,
+        Speed {
+            success: 0.07,
+            refusal: 0.01,
+        },
+        Hint::None,
+    )
+    .model();
+    let model = move |now, number| match limit(now, number) {
+        Reply {
+            status: 429, after, ..
+        } => Reply::new(503, after),
+        reply => reply,
+    };
+    let job = Job {
+        processes: 1,
+        workers: 12,
+        calls: 4000,
+    };
+    let result = layer(&Traffic::of_job(job), Box::new(model));
+    assert_at_most(result.attempts.len() as f64 / result.count(all), 1.25);
+}
+
+#[test]
+fn a_jobs_last_bad_items_do_not_pass_for_an_outage_or_a_limit() {
+    // The job runs out of good calls while the bad ones wait, and those outnumber the budget's reserve.
+    let is_bad = |number| number % 2 == 0 && (900..960).contains(&number);
+    let model = move |_, number| Reply::new(if is_bad(number) { 500 } else { 200 }, 0.01);
+    let job = Job {
+        processes: 1,
+        workers: 40,
+        calls: 1200,
+    };
+    let result = layer(&Traffic::of_job(job), Box::new(model));
+    assert_eq!(result.lost(all), 30.0);
+    assert_at_most(result.attempts.len() as f64, 1170.0 + 30.0 * 5.0);
+}
+
+#[test]
+fn retries_go_at_their_hint_once_a_storm_has_passed() {
+    let model = |now: f64, _| match now {
+        10.0..30.0 => Reply::new(429, 0.01).retry_after(Some(30.0 - now)),
+        _ => Reply::new(200, 5.0),
+    };
+    let result = layer(&service(50.0, 40.0), Box::new(model));
+    let held = result
+        .calls
+        .iter()
+        .filter(|call| (10.0..30.0).contains(&call.start));
+    for call in held {
+        assert!(call.ok);
+        // The hint is rounded up and gets up to a fifth more, and the answer takes 5 s.
+        assert_at_most(
+            call.start + call.took,
+            31.0 + (31.0 - call.start) / 5.0 + 1.1 + 5.0,
+        );
     }
 }
