@@ -2,9 +2,13 @@
 
 use std::{io, time::Duration};
 
+use h2::Reason;
 use http::{Request, StatusCode};
 
-use super::{clock, headers};
+use super::{
+    clock, headers,
+    sockets::{GOAWAY, RST_STREAM, frame, http2_error},
+};
 use crate::{
     classify::error::PerhapsSent,
     classify::{
@@ -120,6 +124,41 @@ fn under_an_adapters_note_only_not_sent_is_proof() {
     );
     assert!(!noted(NotSent::new(refused()).into(), false).1.processed);
     assert!(noted(refused().into(), true).1.left_origin);
+}
+
+#[tokio::test]
+async fn a_go_away_is_proof_only_for_a_request_with_a_body() {
+    let call = payment();
+    let go_away = http2_error(frame(GOAWAY, 0, &[0, Reason::NO_ERROR.into()])).await;
+    for is_empty in [false, true] {
+        let context = Context {
+            request_body_is_empty: is_empty,
+            ..call.context()
+        };
+        let (_, verdict) = attempt(Observed::Error(&go_away), &context);
+        assert_eq!(verdict.processed, is_empty);
+        assert!(!fail(io::ErrorKind::ConnectionRefused, &context).1.processed);
+    }
+}
+
+#[tokio::test]
+async fn a_refused_stream_is_proof_only_while_it_is_trusted() {
+    let refused = http2_error(frame(RST_STREAM, 1, &[Reason::REFUSED_STREAM.into()])).await;
+    let own_reset = h2::Error::from(Reason::REFUSED_STREAM);
+    let processed = |call: &Call, error, elapsed| {
+        let context = Context {
+            elapsed,
+            ..call.context()
+        };
+        attempt(error, &context).1.processed
+    };
+    let (refused, mut call) = (Observed::Error(&refused), payment());
+    assert!(processed(&call, refused, Duration::ZERO), "not by default");
+    call.settings.trust_refused_stream = SECOND;
+    assert!(!processed(&call, refused, SECOND / 2));
+    assert!(processed(&call, refused, SECOND));
+    assert!(processed(&call, refused, 2 * SECOND));
+    assert!(processed(&call, Observed::Error(&own_reset), SECOND / 2));
 }
 
 #[test]

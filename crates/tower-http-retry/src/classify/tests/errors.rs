@@ -3,6 +3,7 @@
 use std::{
     error::Error,
     fmt, future, io,
+    sync::LazyLock,
     task::{Context, Poll},
     time::Duration,
 };
@@ -15,7 +16,7 @@ use hyper_util::{
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, buffer::Buffer, service_fn};
 
-use crate::classify::{Class, ErrorKind, NotSent, error};
+use crate::classify::{Class, ErrorKind, NotSent, error, error::PerhapsSent};
 
 /// The cause, the class, and whether the request may have been processed.
 pub(super) type Summary = (ErrorKind, Class, bool);
@@ -206,4 +207,34 @@ fn a_layer_beneath_that_sent_nothing() {
         assert_eq!(summary(wrap(NotSent::new(source))), expected);
     }
     assert_eq!(format!("{:?}", NotSent::new("s3cr3t")), "NotSent(..)");
+}
+
+#[test]
+fn a_chain_that_loops_through_our_own_notes_is_judged_by_the_first() {
+    static LOOP: LazyLock<NotSent> = LazyLock::new(|| {
+        NotSent::new(PerhapsSent {
+            source: Box::new(BackToStart),
+            left_origin: false,
+        })
+    });
+
+    #[derive(Debug)]
+    struct BackToStart;
+
+    impl fmt::Display for BackToStart {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("back to the start")
+        }
+    }
+
+    impl Error for BackToStart {
+        fn source(&self) -> Option<&(dyn Error + 'static)> {
+            Some(&*LOOP)
+        }
+    }
+
+    assert_eq!(
+        summary(BackToStart),
+        (ErrorKind::Other, Class::Transient, false)
+    );
 }

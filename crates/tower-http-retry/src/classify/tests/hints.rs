@@ -99,6 +99,14 @@ fn huge_delays_are_too_long() {
 }
 
 #[test]
+fn a_timestamp_of_over_ten_years_ago_is_a_delay() {
+    let now = clock().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    let [recent, old] = [9, 11].map(|years| now - years * 365 * 86_400);
+    assert_retry_after(&[&recent.to_string()], ms(0));
+    assert_retry_after(&[&old.to_string()], ms(old * 1000));
+}
+
+#[test]
 fn dates() {
     assert_retry_after(
         &[

@@ -2,6 +2,7 @@ mod attempts;
 mod encodings;
 mod errors;
 mod hints;
+mod outcomes;
 mod properties;
 mod requests;
 mod responses;

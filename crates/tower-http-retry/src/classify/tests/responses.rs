@@ -444,14 +444,16 @@ fn grpc_retry_info() {
     };
 
     let field = |number: u8, bytes: &[u8]| [&[number << 3 | 2, bytes.len() as u8], bytes].concat();
-    let status = |name: &str, delay: &[u8]| {
+    let detail = |name: &str, delay: &[u8]| {
         let name = format!("type.googleapis.com/google.rpc.{name}");
-        let any = [field(1, name.as_bytes()), field(2, &field(1, delay))].concat();
+        [field(1, name.as_bytes()), field(2, &field(1, delay))].concat()
+    };
+    let status = |name: &str, delay: &[u8]| {
         [
             vec![8, 14],
             field(2, b"busy"),
             field(3, b""),
-            field(3, &any),
+            field(3, &detail(name, delay)),
         ]
         .concat()
     };
@@ -466,6 +468,8 @@ fn grpc_retry_info() {
         ),
         (&status("RetryInfo", &minus_one), FAULT),
         (&status("DebugInfo", &[8, 2]), FAULT),
+        // The same detail, in a field that is not for details.
+        (&field(4, &detail("RetryInfo", &[8, 2])), FAULT),
         (&two_seconds[..two_seconds.len() - 1], FAULT),
         (&[0xff; 40], FAULT),
     ] {

@@ -128,12 +128,12 @@ async fn the_request_bodys_error_is_not_the_connections() {
 }
 
 const HEADERS: u8 = 1;
-const RST_STREAM: u8 = 3;
+pub(super) const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
-const GOAWAY: u8 = 7;
+pub(super) const GOAWAY: u8 = 7;
 const WINDOW_UPDATE: u8 = 8;
 
-fn frame(kind: u8, stream: u8, words: &[u32]) -> Vec<u8> {
+pub(super) fn frame(kind: u8, stream: u8, words: &[u32]) -> Vec<u8> {
     let head = [0, 0, 4 * words.len() as u8, kind, 0, 0, 0, 0, stream];
     head.into_iter()
         .chain(words.iter().flat_map(|word| word.to_be_bytes()))
@@ -158,6 +158,15 @@ async fn answering_http2(frames: Vec<u8>) -> String {
         let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
     })
     .await
+}
+
+/// The error of a request that is answered with `frames`.
+pub(super) async fn http2_error(frames: Vec<u8>) -> hyper_util::client::legacy::Error {
+    let client = Client::builder(TokioExecutor::new())
+        .http2_only(true)
+        .build_http::<String>();
+    let url = answering_http2(frames).await.parse().unwrap();
+    client.get(url).await.unwrap_err()
 }
 
 #[tokio::test]
@@ -197,11 +206,7 @@ async fn the_peers_go_away_and_its_refusal_are_told_from_all_else() {
         (frame(RST_STREAM, 1, &[cancel]), (false, false)),
         (frame(RST_STREAM, 1, &[]), (false, false)),
     ] {
-        let client = Client::builder(TokioExecutor::new())
-            .http2_only(true)
-            .build_http::<String>();
-        let url = answering_http2(frames).await.parse().unwrap();
-        let error = client.get(url).await.unwrap_err();
+        let error = http2_error(frames).await;
         assert_eq!((is_go_away(&error), is_refused_stream(&error)), expected);
     }
 }
