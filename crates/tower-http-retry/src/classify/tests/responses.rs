@@ -467,6 +467,8 @@ fn grpc_retry_info() {
             FAULT.after_ms(300_001),
         ),
         (&status("RetryInfo", &minus_one), FAULT),
+        // Unknown fields of 64 and 32 bits come first.
+        (&[&[9][..], &[0; 8], &[13], &[0; 4], &two_seconds].concat(), FAULT.after_ms(2000)),
         (&status("DebugInfo", &[8, 2]), FAULT),
         // The same detail, in a field that is not for details.
         (&field(4, &detail("RetryInfo", &[8, 2])), FAULT),
