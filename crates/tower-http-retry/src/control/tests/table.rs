@@ -4,8 +4,10 @@ use std::{cell::Cell, time::Duration};
 
 use http::HeaderName;
 
-use super::{Cause, Control, Options, Participant, Signal, Target, table::ORIGINS};
-use crate::policy::Account;
+use crate::{
+    control::{Cause, Control, Options, Participant, Signal, Target, table::ORIGINS},
+    policy::Account,
+};
 
 /// A request that counts how often its origin and its path are read.
 #[derive(Default)]
