@@ -314,7 +314,12 @@ fn only_the_llm_preset_reads_events_and_knows_routes() {
 fn an_error_event_is_read_as_the_body_of_its_status() {
     let event = "data: {\"error\":{\"code\":\"insufficient_quota\"}}\n\n";
     let call = llm("/v1/responses");
-    let (_, verdict) = respond(200, "content-type: text/event-stream", event, &call.context());
+    let (_, verdict) = respond(
+        200,
+        "content-type: text/event-stream",
+        event,
+        &call.context(),
+    );
     assert_eq!(verdict, Verdict::perhaps_processed(Class::OutOfQuota));
 }
 

@@ -468,7 +468,10 @@ fn grpc_retry_info() {
         ),
         (&status("RetryInfo", &minus_one), FAULT),
         // Unknown fields of 64 and 32 bits come first.
-        (&[&[9][..], &[0; 8], &[13], &[0; 4], &two_seconds].concat(), FAULT.after_ms(2000)),
+        (
+            &[&[9][..], &[0; 8], &[13], &[0; 4], &two_seconds].concat(),
+            FAULT.after_ms(2000),
+        ),
         (&status("DebugInfo", &[8, 2]), FAULT),
         // The same detail, in a field that is not for details.
         (&field(4, &detail("RetryInfo", &[8, 2])), FAULT),

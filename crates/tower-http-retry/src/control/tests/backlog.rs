@@ -33,13 +33,7 @@ fn a_backlog_is_steady_after_two_seconds_or_longer_after_long_growth() {
 fn shedding_stops_after_twenty_seconds_until_the_backlog_grows_again() {
     let mut backlog = Backlog::new(0.0);
     // The first jump counts for six seconds.
-    let steps = [
-        (30.0, 100),
-        (32.0, 100),
-        (51.0, 1),
-        (53.0, 1),
-        (54.0, 100),
-    ];
+    let steps = [(30.0, 100), (32.0, 100), (51.0, 1), (53.0, 1), (54.0, 100)];
     let sheds = steps.map(|(now, calls)| {
         add(&mut backlog, calls, now);
         backlog.sheds(8.0, now)
