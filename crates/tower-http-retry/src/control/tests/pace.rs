@@ -1,10 +1,19 @@
 use super::assert_near;
 use crate::control::{
-    history::{History, SendReason, SentAttempt},
+    history::{History, SendReason::*, SentAttempt},
     pace::{Loss, Pace},
     search::{NoiseDetector, Search},
     window::Window,
 };
+
+fn loss(attempt: SentAttempt, at: f64, run: usize, hint: f64) -> Loss {
+    Loss {
+        attempt,
+        at,
+        run,
+        hint,
+    }
+}
 
 /// A pace that always has calls waiting. No success is reported, so its window never applies.
 struct Paced {
@@ -16,27 +25,14 @@ struct Paced {
 impl Paced {
     /// Starts at a failure, after 10 s in which 50 attempts a second were accepted.
     fn new(start: fn(Loss, &History, f64) -> Pace, run: usize, hint: f64) -> Self {
-        let (mut history, at) = (History::default(), 10.0);
+        let (mut history, now) = (History::default(), 10.0);
         let attempts = (1..=500).map(|n| {
             history.advance(0.02);
             history.on_send(true, 1.0, f64::from(n) * 0.02)
         });
         let attempt = attempts.last().unwrap();
-        let pace = start(
-            Loss {
-                attempt,
-                at,
-                run,
-                hint,
-            },
-            &history,
-            at,
-        );
-        Self {
-            pace,
-            history,
-            now: at,
-        }
+        let pace = start(loss(attempt, now, run, hint), &history, now);
+        Self { pace, history, now }
     }
 
     /// Lets time pass, and gives the rate.
@@ -57,17 +53,9 @@ impl Paced {
     }
 
     fn fail(&mut self, attempt: SentAttempt) {
-        let (at, hint) = (self.now, 0.0);
-        let run = self.history.on_failure(attempt, false, true, at).run;
-        self.pace.on_failure(
-            Loss {
-                attempt,
-                at,
-                run,
-                hint,
-            },
-            &self.history,
-        );
+        let run = self.history.on_failure(attempt, false, true, self.now).run;
+        let loss = loss(attempt, self.now, run, 0.0);
+        self.pace.on_failure(loss, &self.history);
     }
 }
 
@@ -121,10 +109,7 @@ fn a_cut_is_regained_quickly_then_slowly_and_then_passed_ever_faster() {
         (0..30).for_each(|_| _ = paced.send(true));
         paced.pace.rate() - before
     });
-    assert!(
-        gains[0] > 2.0 * gains[1] && gains[1..].is_sorted(),
-        "{gains:?}"
-    );
+    assert!(gains[0] > 2.0 * gains[1] && gains[1..].is_sorted());
     assert_near(gains[0] + gains[1], 0.07 * 50.0);
 }
 
@@ -154,25 +139,18 @@ fn a_window_applies_while_only_attempts_that_need_a_new_slot_fail() {
     assert_eq!(window.size(0.0, 0.0), None);
     window.on_success(true, true);
     let reasons = [20.0, 20.0, 21.0].map(|in_flight| window.on_send(in_flight, false));
-    let expected = [
-        SendReason::Replacement,
-        SendReason::Ordinary,
-        SendReason::NewSlot,
-    ];
-    assert_eq!(reasons, expected);
+    assert_eq!(reasons, [Replacement, Ordinary, NewSlot]);
 
-    (0..9).for_each(|_| window.cut(23.0, SendReason::NewSlot, 0.0));
-    assert_eq!(
-        [0.0, 1.0].map(|regained| window.size(regained, 0.0)),
-        [Some(20.0), Some(22.0)]
-    );
-    assert_eq!(window.on_send(21.0, true), SendReason::Urgent);
+    (0..9).for_each(|_| window.cut(23.0, NewSlot, 0.0));
+    assert_eq!(window.size(0.0, 0.0), Some(20.0));
+    assert_eq!(window.size(1.0, 0.0), Some(22.0));
+    assert_eq!(window.on_send(21.0, true), Urgent);
     assert_eq!(window.size(0.0, 0.0), Some(21.0));
     window.take_back(20.0);
     assert_eq!(window.size(0.0, 0.0), Some(20.0));
 
     for size in [Some(21.0), Some(21.0), None] {
-        window.cut(23.0, SendReason::Replacement, 0.5);
+        window.cut(23.0, Replacement, 0.5);
         assert_eq!(window.size(0.0, 0.0), size);
     }
 }

@@ -1,6 +1,6 @@
-//! What cannot be seen from outside: what a healthy call touches, and what is kept.
+//! What cannot be seen from outside: what a healthy call touches, and which lines are kept.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, collections::HashSet, sync::Arc, time::Duration};
 
 use http::HeaderName;
 
@@ -13,6 +13,8 @@ use crate::{
 #[derive(Default)]
 struct CountingTarget {
     host: String,
+    path: String,
+    credential: String,
     origin_reads: Cell<u32>,
     path_reads: Cell<u32>,
 }
@@ -37,11 +39,11 @@ impl Target for CountingTarget {
 
     fn path(&self) -> &str {
         self.path_reads.set(self.path_reads.get() + 1);
-        "/"
+        &self.path
     }
 
-    fn header(&self, _: &HeaderName) -> Option<&[u8]> {
-        None
+    fn header(&self, name: &HeaderName) -> Option<&[u8]> {
+        (name == "authorization").then_some(self.credential.as_bytes())
     }
 
     fn account(&self) -> Option<&Account> {
@@ -91,4 +93,41 @@ async fn state_is_capped_and_dropped_after_the_trouble() {
     tokio::time::advance(Duration::from_secs(62)).await;
     assert!(call(&control, 0, SUCCESS).is_some());
     assert!(control.table.is_empty());
+}
+
+/// The lines that are made when these requests fail. Each is a host, a path and a credential.
+fn lines(requests: impl IntoIterator<Item = [impl Into<String>; 3]>) -> usize {
+    let control = Control::new(Options::default(), |_| {});
+    let line = |[host, path, credential]: [String; 3]| {
+        let request = CountingTarget {
+            host,
+            path,
+            credential,
+            ..CountingTarget::default()
+        };
+        control.find_or_make_line(&request).unwrap()
+    };
+    let made = Vec::from_iter(requests.into_iter().map(|it| line(it.map(Into::into))));
+    made.iter().map(Arc::as_ptr).collect::<HashSet<_>>().len()
+}
+
+#[test]
+fn a_line_is_for_one_origin_account_and_route_without_its_ids() {
+    for (one, other, expected) in [
+        (["a", "/to/1", "k"], ["A:80", "/to/abc2", "k"], 1),
+        (["a", "/", "k"], ["a:443", "/", "k"], 2),
+        (["a", "/gpt-4o", "k"], ["a", "/gpt-5o", "k"], 2),
+        (["a", "/", "k,1"], ["a", "/", "k,2"], 2),
+        (["a", "/", "AWS4-k,1"], ["a", "/", "AWS4-k,2"], 1),
+        (["a", "/", "AWS4-k,1"], ["a", "/", "AWS4-j,1"], 2),
+    ] {
+        assert_eq!(lines([one, other]), expected, "{other:?}");
+    }
+}
+
+#[test]
+fn past_four_routes_or_32_accounts_the_rest_share_a_line() {
+    let names = (1..50).map(|length| "x".repeat(length)).collect::<Vec<_>>();
+    assert_eq!(lines(names.iter().map(|path| ["a", path, "k"])), 4 + 1);
+    assert_eq!(lines(names.iter().map(|key| ["a", "/", key])), 32 + 1);
 }
