@@ -59,6 +59,9 @@ impl Backlog {
             return false;
         }
         self.called_at = now;
+        if now > self.marked_at + MEMORY {
+            self.growth = 0.0;
+        }
         if self.sheds_until.take_if(|until| now > *until).is_some() {
             self.unserved = 0.0;
             self.mark = self.calls;
@@ -69,9 +72,6 @@ impl Backlog {
         if size - in_flight > self.most_waiting {
             self.most_waiting = size - in_flight;
             self.rose_at = now;
-        }
-        if now > self.marked_at + MEMORY {
-            self.growth = 0.0;
         }
         let has_grown = size > self.mark + MARGIN * (self.mark + 1.0).sqrt();
         if has_grown {

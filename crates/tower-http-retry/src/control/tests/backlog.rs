@@ -42,6 +42,16 @@ fn shedding_stops_after_twenty_seconds_until_the_backlog_grows_again() {
 }
 
 #[test]
+fn growth_is_forgotten_after_a_minute_without_calls() {
+    let mut backlog = Backlog::new(0.0);
+    let sheds = [(30.0, 100), (32.0, 100), (100.0, 100)].map(|(now, calls)| {
+        add(&mut backlog, calls, now);
+        backlog.sheds(8.0, now)
+    });
+    assert_eq!(sheds, [false, true, false]);
+}
+
+#[test]
 fn a_backlog_that_has_drained_does_not_hide_the_next() {
     for (ended, now, grows) in [(90, 13.0, true), (90, 11.0, false), (60, 13.0, false)] {
         let mut backlog = Backlog::new(0.0);

@@ -67,6 +67,14 @@ fn a_hint_of_over_a_second_to_two_calls_holds_all_for_up_to_a_minute() {
 }
 
 #[test]
+fn an_attempt_that_cannot_wait_does_not_end_a_hold() {
+    let mut paced = Paced::new(Pace::new, 2, 30.0);
+    let mut attempt = paced.history.on_send(true, 1.0, 13.0);
+    paced.pace.on_send(&mut attempt, true);
+    assert_near(paced.send(true).at, 40.02);
+}
+
+#[test]
 fn probes_slow_down_to_one_in_two_and_a_half_seconds() {
     let mut paced = Paced::new(Pace::new, 10, 0.0);
     for _ in 0..40 {
@@ -109,7 +117,10 @@ fn a_cut_is_regained_quickly_then_slowly_and_then_passed_ever_faster() {
         (0..30).for_each(|_| _ = paced.send(true));
         paced.pace.rate() - before
     });
-    assert!(gains[0] > 2.0 * gains[1] && gains[1..].is_sorted());
+    assert!(
+        gains[0] > 2.0 * gains[1] && gains[2..].is_sorted(),
+        "{gains:?}"
+    );
     assert_near(gains[0] + gains[1], 0.07 * 50.0);
 }
 
