@@ -136,6 +136,7 @@ impl InnerStack {
 }
 
 fn attach(head: &mut Parts, count_clones: bool, capture: bool) -> Box<Attached> {
+    let own_extensions = head.extensions.len();
     let connection = capture.then(|| {
         // The extension's type is private. Laying the request's extensions over ours lets the
         // user's own capture win.
@@ -145,13 +146,14 @@ fn attach(head: &mut Parts, count_clones: bool, capture: bool) -> Box<Attached> 
         head.extensions.extend(ours.into_parts().0.extensions);
         connection
     });
+    let connection = connection.filter(|_| head.extensions.len() > own_extensions);
     let clones = count_clones.then(CloneCount::default);
     if let Some(CloneCount(count)) = &clones {
         head.extensions.insert(CloneCount(count.clone()));
     }
     Box::new(Attached {
         clones,
-        connection: connection.filter(is_waiting_for_connection),
+        connection,
         was_connecting: false,
     })
 }
