@@ -12,7 +12,6 @@ mod rig;
 mod threads;
 mod tower_parts;
 mod valgrind;
-mod waiting;
 mod workload;
 
 use std::env;
@@ -23,11 +22,10 @@ use crate::{contestants::CONTESTANTS, workload::Shape};
 
 type Report = fn() -> Result<(), BoxError>;
 
-const PARTS: [(&str, Report); 4] = [
+const PARTS: [(&str, Report); 3] = [
     ("calls", calls::report),
     ("loopback", loopback::report),
     ("threads", threads::report),
-    ("waiting", waiting::report),
 ];
 
 fn main() -> Result<(), BoxError> {
@@ -42,7 +40,6 @@ fn main() -> Result<(), BoxError> {
             report()
         }
         // The rest are what the parts run under valgrind.
-        ["hold", reason, count] => waiting::hold(reason, count.parse()?),
         ["hyper", side, server, connections, count] => {
             let rig = loopback::Rig::new(server.parse()?, connections.parse()?)?;
             rig.run(side == "layer", count.parse()?)
@@ -60,7 +57,7 @@ fn main() -> Result<(), BoxError> {
 fn usage() -> String {
     let names: Vec<_> = CONTESTANTS.iter().map(|known| known.name).collect();
     format!(
-        "usage: cost [calls | loopback | threads | waiting | run <{}> <get|post|template> <calls>]",
+        "usage: cost [calls | loopback | threads | run <{}> <get|post|template> <calls>]",
         names.join("|")
     )
 }

@@ -32,20 +32,8 @@ pub(crate) fn work_per_call(args: &[&str], calls: usize) -> Result<Work, BoxErro
     })
 }
 
-/// The bytes that each further call adds to the heap at its peak.
-pub(crate) fn heap_per_call(args: &[&str], calls: usize) -> Result<f64, BoxError> {
-    let peak = |calls| -> Result<f64, BoxError> {
-        let profile = profile("massif", &["--peak-inaccuracy=0", "--depth=1"], args, calls)?;
-        let sizes = profile
-            .lines()
-            .filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse().ok());
-        Ok(sizes.fold(0.0, f64::max))
-    };
-    Ok((peak(2 * calls)? - peak(calls)?) / calls as f64)
-}
-
 fn callgrind(args: &[&str], calls: usize) -> Result<Work, BoxError> {
-    let profile = profile("callgrind", &["--compress-strings=no"], args, calls)?;
+    let profile = profile(args, calls)?;
     let mut work = Work::default();
     let mut allocates = false;
     for line in profile.lines() {
@@ -61,14 +49,12 @@ fn callgrind(args: &[&str], calls: usize) -> Result<Work, BoxError> {
     Ok(work)
 }
 
-/// The file that `tool` writes about this program, run with `args` and then `calls`.
-fn profile(tool: &str, options: &[&str], args: &[&str], calls: usize) -> Result<String, BoxError> {
+/// The file that callgrind writes about this program, run with `args` and then `calls`.
+fn profile(args: &[&str], calls: usize) -> Result<String, BoxError> {
     let file = tempfile::NamedTempFile::new()?;
     let output = Command::new("valgrind")
-        .arg("--quiet")
-        .arg(format!("--tool={tool}"))
-        .arg(format!("--{tool}-out-file={}", file.path().display()))
-        .args(options)
+        .args(["--quiet", "--tool=callgrind", "--compress-strings=no"])
+        .arg(format!("--callgrind-out-file={}", file.path().display()))
         .arg(env::current_exe()?)
         .args(args)
         .arg(calls.to_string())
@@ -76,7 +62,7 @@ fn profile(tool: &str, options: &[&str], args: &[&str], calls: usize) -> Result<
         .map_err(|error| format!("cannot start valgrind: {error}"))?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
-        return Err(format!("{args:?} failed under {tool}: {said}").into());
+        return Err(format!("{args:?} failed under callgrind: {said}").into());
     }
     Ok(fs::read_to_string(file)?)
 }
