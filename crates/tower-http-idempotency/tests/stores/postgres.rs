@@ -4,12 +4,26 @@ use std::time::Duration;
 use futures_util::future::{poll_immediate, try_join_all};
 use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
-use tower_http_idempotency::store::{Claim, Store, conformance};
+use tower_http_idempotency::store::{Claim, Claimed, Store, conformance};
 use tower_http_idempotency::{IdempotencyLayer, PostgresStore};
 
 use crate::eventually;
 use crate::servers::Postgres;
 use crate::support::{App, by_user, post};
+
+const WAITING: &str = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+
+fn claim(n: u8) -> Claim {
+    Claim {
+        id: [n; 32],
+        scope: None,
+        fingerprint: [n; 33],
+        token: [n; 16],
+        replaces: None,
+        lease: Duration::from_secs(600),
+        retention: Duration::from_secs(600),
+    }
+}
 
 pub(crate) async fn start_with(sql: &str) -> (Postgres, PostgresStore) {
     let postgres = Postgres::start();
@@ -177,15 +191,7 @@ async fn a_renewal_does_not_wait_behind_releases() {
     let pool = PgPoolOptions::new().max_connections(1);
     let pool = pool.connect(&postgres.url()).await.unwrap();
     let store = PostgresStore::new(pool.clone());
-    let [running, failed] = [1, 2].map(|n| Claim {
-        id: [n; 32],
-        scope: None,
-        fingerprint: [n; 33],
-        token: [n; 16],
-        replaces: None,
-        lease: Duration::from_secs(600),
-        retention: Duration::from_secs(600),
-    });
+    let [running, failed] = [1, 2].map(claim);
     for claim in [&running, &failed] {
         store.claim(claim).await.unwrap();
     }
@@ -196,7 +202,41 @@ async fn a_renewal_does_not_wait_behind_releases() {
         let (store, failed) = (store.clone(), failed.clone());
         tokio::spawn(async move { store.release(&failed).await });
     }
-    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
-    eventually("the releases", async || postgres.sql(waiting) == "4").await;
+    eventually("the releases", async || postgres.sql(WAITING) == "4").await;
     assert!(store.renew(&running, running.lease).await.unwrap());
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_claim_that_waits_for_the_sweep_of_its_expired_key_wins() {
+    let (postgres, _) = start_with("").await;
+    for level in ["read committed", "repeatable read", "serializable"] {
+        postgres.sql(&format!(
+            "ALTER DATABASE postgres SET default_transaction_isolation = '{level}'"
+        ));
+        let pool = PgPool::connect(&postgres.url()).await.unwrap();
+        let store = PostgresStore::new(pool.clone());
+        assert_wins_after_a_sweep(&postgres, &pool, store.clone()).await;
+        assert_wins_after_a_sweep(&postgres, &pool, store.transactional()).await;
+    }
+}
+
+/// The store's own sweep skips the row, which a slower one has locked before it expires.
+async fn assert_wins_after_a_sweep(postgres: &Postgres, pool: &PgPool, store: impl Store) {
+    let claim = claim(1);
+    let insert = sqlx::query(
+        "INSERT INTO idempotency_keys VALUES ($1, NULL, '', '', now(), now() + '1 second')",
+    );
+    insert.bind(claim.id).execute(pool).await.unwrap();
+    let mut sweep = pool.begin().await.unwrap();
+    let delete = sqlx::query("DELETE FROM idempotency_keys");
+    delete.execute(&mut *sweep).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+
+    let (claimed, ()) = tokio::join!(store.claim(&claim), async {
+        eventually("the claim", async || postgres.sql(WAITING) == "1").await;
+        sweep.commit().await.unwrap();
+    });
+    assert!(matches!(claimed, Ok(Claimed::Won)), "{claimed:?}");
+    store.release(&claim).await.unwrap();
 }

@@ -197,9 +197,12 @@ impl Store for PostgresStore {
             has_room,
             read: true,
         };
-        let mut connection = self.connection().await?;
-        let (claimed, _) = queries::claim(&mut *connection, &self.table, claim, options).await?;
-        Ok(claimed)
+        queries::retry_serialization(|| async {
+            let mut connection = self.connection().await?;
+            let claimed = queries::claim(&mut *connection, &self.table, claim, options).await?;
+            Ok(claimed.map(|(claimed, _)| claimed))
+        })
+        .await
     }
 
     async fn renew(&self, claim: &Claim, lease: Duration) -> Result<bool, StoreError> {

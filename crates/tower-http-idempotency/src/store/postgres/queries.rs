@@ -46,6 +46,7 @@ impl Session {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct ClaimOptions<'a> {
     pub(super) metadata: &'a [u8],
     pub(super) has_room: bool,
@@ -53,13 +54,29 @@ pub(super) struct ClaimOptions<'a> {
     pub(super) read: bool,
 }
 
-/// Also returns the session in which a claim was won.
+/// Starts a claim again after each serialization failure, which `attempt` gives as `None`.
+///
+/// Above `read committed`, a claim fails if its row has changed since its transaction began. That
+/// may have been a rival's commit, or only the sweep of an expired row. A new transaction sees which.
+pub(super) async fn retry_serialization<F>(attempt: impl Fn() -> F) -> Result<Claimed, StoreError>
+where
+    F: Future<Output = Result<Option<Claimed>, StoreError>>,
+{
+    for _ in 0..MAX_CLAIM_ATTEMPTS {
+        if let Some(claimed) = attempt().await? {
+            return Ok(claimed);
+        }
+    }
+    Ok(Claimed::Contended)
+}
+
+/// Also returns the session in which a claim was won. `None` after a serialization failure.
 pub(super) async fn claim(
     db: impl PgExecutor<'_>,
     table: &TableName,
     claim: &Claim,
     options: ClaimOptions<'_>,
-) -> Result<(Claimed, Option<Session>), StoreError> {
+) -> Result<Option<(Claimed, Option<Session>)>, StoreError> {
     let row = sqlx::query(table.sql(&CLAIM))
         .bind(claim.id)
         .bind(claim.scope)
@@ -74,20 +91,19 @@ pub(super) async fn claim(
         .fetch_one(db)
         .await;
     let row = match row {
-        // Above `read committed`, this is how the loser of a race learns of the winner's commit.
         Err(sqlx::Error::Database(error))
             if error.code().as_deref() == Some(SERIALIZATION_FAILURE) =>
         {
-            return Ok((Claimed::Contended, None));
+            return Ok(None);
         }
         row => row.map_err(StoreError::unavailable)?,
     };
     if let Some(session) = Session::from_row(&row).map_err(StoreError::unavailable)? {
-        return Ok((Claimed::Won, Some(session)));
+        return Ok(Some((Claimed::Won, Some(session))));
     }
     match entry(claim.into(), &row)? {
-        Some(entry) => Ok((Claimed::Held(entry.record), None)),
-        None if options.has_room => Ok((Claimed::Contended, None)),
+        Some(entry) => Ok(Some((Claimed::Held(entry.record), None))),
+        None if options.has_room => Ok(Some((Claimed::Contended, None))),
         None => Err(StoreError::Full),
     }
 }
@@ -95,6 +111,8 @@ pub(super) async fn claim(
 static CLAIM: LazyLock<String> =
     LazyLock::new(|| include_str!("claim.sql").replace("{session}", SESSION));
 const SERIALIZATION_FAILURE: &str = "40001";
+/// Each failure takes another transaction's commit, so more in a row mean a busy key.
+const MAX_CLAIM_ATTEMPTS: usize = 4;
 
 /// Which of its claim's records a write applies to.
 #[derive(Clone, Copy, PartialEq)]

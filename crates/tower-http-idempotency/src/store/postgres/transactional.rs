@@ -113,6 +113,59 @@ impl TransactionalStore {
         Some(self.open().get(&claim.token)?.transaction.clone())
     }
 
+    /// `None` after a serialization failure.
+    async fn try_claim(
+        &self,
+        claim: &Claim,
+        metadata: &[u8],
+    ) -> Result<Option<Claimed>, StoreError> {
+        let PostgresStore { pools, table, .. } = &self.store;
+        let has_room = self.store.has_room_for_key(claim);
+        // Read outside a transaction, so that a replay does not wait for a handler's connection.
+        if let Some(Entry { record, .. }) = self.find(&claim.into()).await? {
+            let is_replaced = record.state == State::Lapsed && claim.replaces == Some(record.token);
+            if !is_replaced {
+                return Ok(Some(Claimed::Held(record)));
+            }
+        }
+        if !has_room {
+            return Err(StoreError::Full);
+        }
+        if pools.is_shared_full() && self.open().values().any(|open| open.id == claim.id) {
+            return Ok(Some(Claimed::Contended));
+        }
+
+        let begun = pools.shared.begin_with(self.begin_sql(claim.lease)).await;
+        let mut transaction = begun.map_err(StoreError::unavailable)?;
+        let options = ClaimOptions {
+            metadata,
+            has_room,
+            read: false,
+        };
+        let claimed = queries::claim(&mut *transaction, table, claim, options).await?;
+        if let Some((claimed, Some(session))) = claimed {
+            let open = Open {
+                id: claim.id,
+                metadata: Bytes::copy_from_slice(metadata),
+                transaction: Transaction::new(transaction, session),
+            };
+            self.open().insert(claim.token, open);
+            return Ok(Some(claimed));
+        }
+        transaction
+            .rollback()
+            .await
+            .map_err(StoreError::unavailable)?;
+        let Some((claimed, _)) = claimed else {
+            return Ok(None);
+        };
+        // The key's first run may have committed while this one waited for a connection.
+        let found = self.find(&claim.into()).await?;
+        Ok(Some(
+            found.map_or(claimed, |entry| Claimed::Held(entry.record)),
+        ))
+    }
+
     /// Leaves a lapsed record outside any transaction, so that no repeat runs.
     async fn keep_as_unknown(&self, claim: &Claim, metadata: &[u8]) -> Result<(), StoreError> {
         match self.store.claim_with_metadata(claim, metadata).await? {
@@ -147,46 +200,7 @@ impl Store for TransactionalStore {
         claim: &Claim,
         metadata: &[u8],
     ) -> Result<Claimed, StoreError> {
-        let PostgresStore { pools, table, .. } = &self.store;
-        let has_room = self.store.has_room_for_key(claim);
-        // Read outside a transaction, so that a replay does not wait for a handler's connection.
-        if let Some(Entry { record, .. }) = self.find(&claim.into()).await? {
-            let is_replaced = record.state == State::Lapsed && claim.replaces == Some(record.token);
-            if !is_replaced {
-                return Ok(Claimed::Held(record));
-            }
-        }
-        if !has_room {
-            return Err(StoreError::Full);
-        }
-        if pools.is_shared_full() && self.open().values().any(|open| open.id == claim.id) {
-            return Ok(Claimed::Contended);
-        }
-
-        let begun = pools.shared.begin_with(self.begin_sql(claim.lease)).await;
-        let mut transaction = begun.map_err(StoreError::unavailable)?;
-        let options = ClaimOptions {
-            metadata,
-            has_room,
-            read: false,
-        };
-        let (claimed, session) = queries::claim(&mut *transaction, table, claim, options).await?;
-        if let Some(session) = session {
-            let open = Open {
-                id: claim.id,
-                metadata: Bytes::copy_from_slice(metadata),
-                transaction: Transaction::new(transaction, session),
-            };
-            self.open().insert(claim.token, open);
-            return Ok(claimed);
-        }
-        // The key's first run may have committed while this one waited for a connection.
-        transaction
-            .rollback()
-            .await
-            .map_err(StoreError::unavailable)?;
-        let found = self.find(&claim.into()).await?;
-        Ok(found.map_or(claimed, |entry| Claimed::Held(entry.record)))
+        queries::retry_serialization(|| self.try_claim(claim, metadata)).await
     }
 
     async fn renew(&self, claim: &Claim, lease: Duration) -> Result<bool, StoreError> {
