@@ -221,7 +221,7 @@ async fn a_claim_that_waits_for_the_sweep_of_its_expired_key_wins() {
     }
 }
 
-/// The store's own sweep skips the row, which a slower one has locked before it expires.
+/// Plays a slow sweep, which locks the row before it expires, so that the store's own skips it.
 async fn assert_wins_after_a_sweep(postgres: &Postgres, pool: &PgPool, store: impl Store) {
     let claim = claim(1);
     let insert = sqlx::query(
@@ -229,12 +229,14 @@ async fn assert_wins_after_a_sweep(postgres: &Postgres, pool: &PgPool, store: im
     );
     insert.bind(claim.id).execute(pool).await.unwrap();
     let mut sweep = pool.begin().await.unwrap();
-    let delete = sqlx::query("DELETE FROM idempotency_keys");
-    delete.execute(&mut *sweep).await.unwrap();
+    let lock = sqlx::query("SELECT FROM idempotency_keys FOR UPDATE");
+    lock.execute(&mut *sweep).await.unwrap();
     tokio::time::sleep(Duration::from_millis(1100)).await;
 
     let (claimed, ()) = tokio::join!(store.claim(&claim), async {
         eventually("the claim", async || postgres.sql(WAITING) == "1").await;
+        let delete = sqlx::query("DELETE FROM idempotency_keys");
+        delete.execute(&mut *sweep).await.unwrap();
         sweep.commit().await.unwrap();
     });
     assert!(matches!(claimed, Ok(Claimed::Won)), "{claimed:?}");

@@ -76,6 +76,9 @@ async fn only_the_run_that_commits_leaves_an_effect() {
     app.post("k")
         .await
         .assert_problem(500, "commit-unconfirmed");
+    // PostgreSQL reports a failed commit just before it lets go of the key's lock.
+    let locks = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'";
+    eventually("the rollback", async || postgres.sql(locks) == "0").await;
     app.post("k").await.assert_fresh("run 6");
     app.post("k").await.assert_replay("run 6");
     assert_eq!(postgres.sql("SELECT run FROM effects"), "6");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sqlx::pool::PoolConnection;
-use sqlx::{AssertSqlSafe, PgPool, Postgres};
+use sqlx::{AssertSqlSafe, Connection, PgPool, Postgres};
 
 use super::{Claim, Claimed, Digest, Entry, RESERVED_OUTCOME_BYTES, RecordId, Store, StoreError};
 use pools::Pools;
@@ -200,6 +200,10 @@ impl Store for PostgresStore {
         queries::retry_serialization(|| async {
             let mut connection = self.connection().await?;
             let claimed = queries::claim(&mut *connection, &self.table, claim, options).await?;
+            if claimed.is_none() {
+                // The server sends its error before it lets go of the key's lock.
+                connection.ping().await.map_err(StoreError::unavailable)?;
+            }
             Ok(claimed.map(|(claimed, _)| claimed))
         })
         .await
