@@ -93,7 +93,10 @@ async fn a_server_dies_in_its_handler(
         .layer(layer);
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let request = order(listener.local_addr()?)?;
-    let process = tokio::runtime::Runtime::new()?;
+    let process = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?;
     process.spawn(axum::serve(listener, app).into_future());
 
     let call = tokio::spawn(

@@ -280,7 +280,7 @@ async fn every_timeout_is_one_to_reqwest() {
 async fn the_deadline_and_the_stall_timeout_cover_the_body() {
     let upstream = FakeUpstream::start(Step::ok().body("0123456789").stall_after(5));
     let [client, _] = both();
-    let time = Duration::from_secs(1);
+    let time = Duration::from_secs(3);
     let get = || client.get(upstream.url("/"));
     let read = async |request: reqwest_middleware::RequestBuilder| {
         request

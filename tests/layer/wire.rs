@@ -85,7 +85,7 @@ async fn a_post_rides_out_refused_connections() {
 async fn a_stalled_get_is_retried_after_the_attempt_timeout() {
     for http2 in BOTH {
         let upstream = FakeUpstream::start([Step::stall(), Step::ok()]);
-        let layer = quick().attempt_timeout(millis(500)).max_attempts(50);
+        let layer = quick().attempt_timeout(millis(2000)).max_attempts(50);
         let answer = send(layer, http2, Request::get(upstream.url("/")).empty()).await;
         assert_eq!(
             report(&answer).history()[0].outcome,

@@ -34,15 +34,14 @@ async fn four_processes_succeed_under_one_limit() {
 #[tokio::test]
 #[ignore = "needs nginx"]
 async fn a_service_over_its_limit_delivers_what_no_retries_would() {
-    let run = async |layer| {
-        let nginx = Nginx::start(Limit::Rate(50, 20), Duration::from_millis(500))
-            .await
-            .unwrap();
-        nginx
-            .arrivals(layer, 60, 1200, Duration::from_secs(5))
-            .await
-    };
-    let (bare, layered) = tokio::join!(run(None), run(Some(RetryLayer::new())));
+    // One after the other, or the second could take the port that the first has chosen.
+    let start = || Nginx::start(Limit::Rate(50, 20), Duration::from_millis(500));
+    let (first, second) = (start().await.unwrap(), start().await.unwrap());
+    let patience = Duration::from_secs(5);
+    let (bare, layered) = tokio::join!(
+        first.arrivals(None, 60, 1200, patience),
+        second.arrivals(Some(RetryLayer::new()), 60, 1200, patience)
+    );
     assert!(bare.refusals > 0, "the limit was never reached");
     assert!(
         100 * layered.succeeded >= 95 * bare.succeeded,

@@ -40,9 +40,16 @@ async fn a_create_is_not_repeated_after_a_server_error() {
 }
 
 #[tokio::test]
-async fn a_create_is_repeated_after_a_refused_connection_and_a_429() {
-    let (cluster, maps) = start([Step::status(429), Step::status(201).body(SETTINGS)]);
+async fn a_create_is_repeated_after_a_refused_connection() {
+    let (cluster, maps) = start([Step::status(201).body(SETTINGS)]);
     cluster.refuse_connections(Duration::from_millis(20));
+    create(&maps).await.unwrap();
+    assert_eq!(cluster.ledger().arrivals().len(), 1);
+}
+
+#[tokio::test]
+async fn a_create_is_repeated_after_a_429() {
+    let (cluster, maps) = start([Step::status(429), Step::status(201).body(SETTINGS)]);
     create(&maps).await.unwrap();
     let ledger = cluster.ledger();
     let [first, second] = ledger.arrivals() else {
