@@ -76,7 +76,7 @@ impl Keys {
         hasher.finish()
     }
 
-    pub(super) fn scope(&self, target: &impl Target) -> LineKey {
+    pub(super) fn line(&self, target: &impl Target) -> LineKey {
         let named = target.account();
         let guessed = CREDENTIALS.iter().filter(|_| named.is_none());
         let guessed = guessed.filter_map(|name| target.header(name).map(without_signature));
