@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     clients::{Contestant, Setup},
     draw::quantile,
-    limiter::{Hint, Limit, Speed},
+    limiter::{Hint, Kind, Limit, Speed},
     pools::noisy,
     run::{Arrivals, Job, Model, Patience, Reply, Run, Traffic, all, run},
     services::{down_during, queue},
@@ -252,6 +252,52 @@ fn a_job_against_a_bucket_finishes_whole() {
         assert_at_most(result.refusals(), 0.1);
         assert_at_most(result.end() / limit.ideal_time(job), 1.15);
     }
+}
+
+#[test]
+fn a_small_pool_loses_no_call_to_a_limit_by_the_minute() {
+    for kind in [Kind::FixedWindow, Kind::SlidingWindow] {
+        let limit = Limit {
+            kind,
+            ..Limit::bucket(1.3, 60.0, QUICK, Hint::Exact)
+        };
+        let job = Job {
+            processes: 1,
+            workers: 7,
+            calls: 1000,
+        };
+        assert_eq!(layer(&Traffic::of_job(job), limit.model()).lost(all), 0.0);
+    }
+}
+
+#[test]
+fn slow_answers_do_not_make_a_pool_press_on_a_closed_window() {
+    let speed = Speed {
+        success: 13.0,
+        refusal: 0.01,
+    };
+    let limit = Limit {
+        kind: Kind::FixedWindow,
+        ..Limit::bucket(11.0, 60.0, speed, Hint::None)
+    };
+    let job = Job {
+        processes: 1,
+        workers: 500,
+        calls: 15_000,
+    };
+    assert_at_most(layer(&Traffic::of_job(job), limit.model()).refusals(), 0.1);
+}
+
+#[test]
+fn random_429s_with_a_long_hint_do_not_pass_for_a_limit() {
+    let traffic = Traffic::of_job(Job {
+        processes: 1,
+        workers: 30,
+        calls: 3000,
+    });
+    let noise = || noisy(1, QUICK, 0.15, 429, Some(5.0));
+    let plain = run(1, Contestant::Backoff, &traffic, noise());
+    assert_at_most(layer(&traffic, noise()).end() / plain.end(), 1.5);
 }
 
 #[test]

@@ -102,11 +102,18 @@ impl Health {
 
     /// `is_suspect` says that the call has failed before, while later attempts of others succeeded.
     /// It is true at most twice for a call, so that one call cannot decide for all.
-    pub(super) fn on_failure(&mut self, cause: Cause, is_suspect: bool, now: Seconds) {
+    pub(super) fn on_failure(
+        &mut self,
+        cause: Cause,
+        hint: Seconds,
+        is_suspect: bool,
+        now: Seconds,
+    ) {
         self.cause = cause;
         self.failed_at = now;
         if self.is_throttled() {
             self.throttled_at = now;
+            self.has_exact_hints |= hint > 1.0;
         }
         if let Retries::Untested(failed) = self.retries
             && is_suspect

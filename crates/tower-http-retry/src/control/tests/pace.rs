@@ -110,6 +110,28 @@ fn a_failure_cuts_the_rate_once_to_just_under_what_was_accepted() {
 }
 
 #[test]
+fn two_turns_are_left_out_after_a_retry_fails() {
+    for (is_first, turns) in [(true, 0.0), (false, 2.0)] {
+        let mut paced = Paced::new(Pace::new, 1, 0.0);
+        (0..50).for_each(|_| _ = paced.send(true));
+        let attempt = paced.send(is_first);
+        paced.fail(attempt);
+        assert_near((paced.pace.resumes - paced.now) * paced.pace.rate(), turns);
+    }
+}
+
+#[test]
+fn a_search_outlasts_a_long_hint_to_two_calls() {
+    let mut paced = Paced::new(Pace::searching, 1, 0.0);
+    (0..50).for_each(|_| _ = paced.send(true));
+    let attempt = paced.send(true);
+    let (history, now) = (&paced.history, paced.now);
+    paced.pace.on_failure(loss(attempt, now, 2, 59.0), history);
+    assert!(paced.pace.is_searching());
+    assert!(!paced.pace.is_needless(now + 118.0) && paced.pace.is_needless(now + 120.0));
+}
+
+#[test]
 fn a_cut_is_regained_quickly_then_slowly_and_then_passed_ever_faster() {
     let mut paced = Paced::new(Pace::new, 1, 0.0);
     let gains = [(); 6].map(|()| {
@@ -131,6 +153,7 @@ fn a_search_finds_a_limit_when_failures_outnumber_chance() {
     };
     assert_eq!(failures(Search::new(50.0, 0.0), 50.0, 0.0), Some(6));
     assert_eq!(failures(Search::new(50.0, 0.0), 1050.0, 0.0), Some(14));
+    assert_eq!(failures(Search::new(50.0, 0.0), 50.0, 1.0), Some(11));
     assert_eq!(failures(Search::new(50.0, 0.0), 50.0, 2.0), None);
 
     // One attempt in 30 fails under the pace. Every other cut is early.
