@@ -10,7 +10,7 @@ use sqlx::{AssertSqlSafe, Connection, PgPool, Postgres};
 
 use super::{Claim, Claimed, Digest, Entry, RESERVED_OUTCOME_BYTES, RecordId, Store, StoreError};
 use pools::Pools;
-use queries::{ClaimOptions, Only};
+use queries::{ClaimOptions, ClaimResult, Only};
 use sweep::{Capacity, Sweeper};
 use table::TableName;
 use transactional::TransactionalStore;
@@ -199,12 +199,15 @@ impl Store for PostgresStore {
         };
         queries::retry_serialization(|| async {
             let mut connection = self.connection().await?;
-            let claimed = queries::claim(&mut *connection, &self.table, claim, options).await?;
-            if claimed.is_none() {
-                // The server sends its error before it lets go of the key's lock.
-                connection.ping().await.map_err(StoreError::unavailable)?;
+            match queries::claim(&mut *connection, &self.table, claim, options).await? {
+                ClaimResult::Won(_) => Ok(Some(Claimed::Won)),
+                ClaimResult::Lost(claimed) => Ok(Some(claimed)),
+                ClaimResult::SerializationFailure => {
+                    // The server sends its error before it lets go of the key's lock.
+                    connection.ping().await.map_err(StoreError::unavailable)?;
+                    Ok(None)
+                }
             }
-            Ok(claimed.map(|(claimed, _)| claimed))
         })
         .await
     }

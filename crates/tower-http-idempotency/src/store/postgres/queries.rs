@@ -54,6 +54,14 @@ pub(super) struct ClaimOptions<'a> {
     pub(super) read: bool,
 }
 
+/// How the statement of a claim ended.
+pub(super) enum ClaimResult {
+    Won(Session),
+    /// `Held` or `Contended`.
+    Lost(Claimed),
+    SerializationFailure,
+}
+
 /// Starts a claim again after each serialization failure, which `attempt` gives as `None`.
 ///
 /// Above `read committed`, a claim fails if its row has changed since its transaction began. That
@@ -70,13 +78,12 @@ where
     Ok(Claimed::Contended)
 }
 
-/// Also returns the session in which a claim was won. `None` after a serialization failure.
 pub(super) async fn claim(
     db: impl PgExecutor<'_>,
     table: &TableName,
     claim: &Claim,
     options: ClaimOptions<'_>,
-) -> Result<Option<(Claimed, Option<Session>)>, StoreError> {
+) -> Result<ClaimResult, StoreError> {
     let row = sqlx::query(table.sql(&CLAIM))
         .bind(claim.id)
         .bind(claim.scope)
@@ -94,16 +101,16 @@ pub(super) async fn claim(
         Err(sqlx::Error::Database(error))
             if error.code().as_deref() == Some(SERIALIZATION_FAILURE) =>
         {
-            return Ok(None);
+            return Ok(ClaimResult::SerializationFailure);
         }
         row => row.map_err(StoreError::unavailable)?,
     };
     if let Some(session) = Session::from_row(&row).map_err(StoreError::unavailable)? {
-        return Ok(Some((Claimed::Won, Some(session))));
+        return Ok(ClaimResult::Won(session));
     }
     match entry(claim.into(), &row)? {
-        Some(entry) => Ok(Some((Claimed::Held(entry.record), None))),
-        None if options.has_room => Ok(Some((Claimed::Contended, None))),
+        Some(entry) => Ok(ClaimResult::Lost(Claimed::Held(entry.record))),
+        None if options.has_room => Ok(ClaimResult::Lost(Claimed::Contended)),
         None => Err(StoreError::Full),
     }
 }

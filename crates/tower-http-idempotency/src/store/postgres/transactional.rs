@@ -10,7 +10,7 @@ use http::Extensions;
 use sqlx::AssertSqlSafe;
 
 use super::PostgresStore;
-use super::queries::{self, ClaimOptions};
+use super::queries::{self, ClaimOptions, ClaimResult};
 use super::transaction::{Transaction, idle_limit};
 use crate::store::{Claim, Claimed, Digest, Entry, RecordId, State, Store, StoreError, Token};
 
@@ -142,21 +142,21 @@ impl TransactionalStore {
             has_room,
             read: false,
         };
-        let claimed = queries::claim(&mut *transaction, table, claim, options).await?;
-        if let Some((claimed, Some(session))) = claimed {
+        let result = queries::claim(&mut *transaction, table, claim, options).await?;
+        if let ClaimResult::Won(session) = result {
             let open = Open {
                 id: claim.id,
                 metadata: Bytes::copy_from_slice(metadata),
                 transaction: Transaction::new(transaction, session),
             };
             self.open().insert(claim.token, open);
-            return Ok(Some(claimed));
+            return Ok(Some(Claimed::Won));
         }
         transaction
             .rollback()
             .await
             .map_err(StoreError::unavailable)?;
-        let Some((claimed, _)) = claimed else {
+        let ClaimResult::Lost(claimed) = result else {
             return Ok(None);
         };
         // The key's first run may have committed while this one waited for a connection.
